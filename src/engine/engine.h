@@ -1,0 +1,53 @@
+/* Tokens in, tokens out. The engine's own thread batches all jobs into steps on one device, over a
+ * paged cache that keeps earlier prompts. Any thread may call; a job belongs to one at a time. */
+#pragma once
+
+#include "format/model_file.h"
+
+typedef struct engine engine;
+typedef struct engine_job engine_job;
+
+/* Steers one job's sampling. Its functions run on the engine's thread, and never after
+ * engine_job_free has returned. Only tokens that enter the reply reach `accept`, in order. */
+typedef struct token_guide {
+    void *self;
+    /* The only token that may come next, or -1. */
+    int32_t (*forced)(void *self);
+    /* The engine samples freely first, and asks for the mask only if this refuses the token. */
+    bool (*allows)(void *self, int32_t token);
+    /* Sets bit `t % 64` of word `t / 64` for each token allowed. The words start zeroed. */
+    void (*mask)(void *self, uint64_t *allowed);
+    /* Returning false ends the job with STOKER_FINISH_STOP after this token. */
+    bool (*accept)(void *self, int32_t token);
+} token_guide;
+
+/* engine_submit copies everything but the guide's `self`. */
+typedef struct engine_request {
+    const int32_t *tokens;
+    size_t token_count;
+    /* Prompt lengths, rising, at which later prompts are likely to branch off. Models whose state
+     * cannot rewind keep snapshots there. */
+    const size_t *branch_points;
+    size_t branch_point_count;
+    const int32_t *end_tokens; /* each ends the job with STOKER_FINISH_END, and is reported */
+    size_t end_token_count;
+    stoker_sampling sampling;
+    token_guide guide; /* any of its functions may be NULL */
+    /* As in stoker_request. */
+    int max_tokens;
+    bool logprobs;
+    int top_logprobs;
+    size_t reuse_limit;
+    const char *cache_scope;
+} engine_request;
+
+/* Fails with STOKER_OVERFLOW or STOKER_BUSY before any work. */
+stoker_status engine_submit(engine *self, const engine_request *request, engine_job **job,
+                            stoker_error *error);
+
+/* Like stoker_reply_next, but the only events are NONE, PROGRESS, TOKEN and END. */
+stoker_status engine_job_next(engine_job *job, int timeout_ms, stoker_event *event,
+                              stoker_error *error);
+
+/* Cancels the job if it is still running, without waiting for the step in progress. */
+void engine_job_free(engine_job *job);

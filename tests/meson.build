@@ -1,0 +1,16 @@
+cmocka = dependency('cmocka')
+test_deps = [core_dep, cmocka]
+
+# Each folder adds `'name': files(...)` to this, for build/tests/name_test.
+unit_tests = {}
+
+foreach folder : [
+  'base', 'format', 'text', 'graph', 'families', 'backend', 'cpu', 'vulkan', 'openvino', 'engine',
+  'chat', 'server', 'cli',
+]
+  subdir(folder)
+endforeach
+
+foreach name, sources : unit_tests
+  test(name, executable(name + '_test', sources, dependencies: test_deps), timeout: 600)
+endforeach
