@@ -1,5 +1,6 @@
 """Options and fixtures that all the Python tests share."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,19 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also the whole matrices and long runs")
 
 
+def is_sanitized(config):
+    options = Path(config.getoption("--build")) / "meson-info" / "intro-buildoptions.json"
+    return options.exists() and any(
+        option["name"] == "b_sanitize" and "address" in option["value"]
+        for option in json.loads(options.read_text())
+    )
+
+
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    unwanted = {"slow": not config.getoption("--all"), "unsanitized": is_sanitized(config)}
+    dropped = [i for i in items if any(unwanted.get(mark.name) for mark in i.iter_markers())]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(scope="session")
