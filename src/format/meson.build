@@ -1,0 +1,1 @@
+library_sources += files('gguf.c', 'grids.c', 'model_file.c', 'tensor.c', 'tensor_type.c')

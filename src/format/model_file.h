@@ -24,6 +24,9 @@ typedef enum meta_type {
     META_F64,
 } meta_type;
 
+/* Of one packed number; 0 for anything else. */
+size_t meta_type_size(uint32_t type);
+
 /* A scalar is an entry of one element. */
 typedef struct meta_entry {
     const char *key;
@@ -77,4 +80,6 @@ void meta_set_string(model_file *file, const char *key, slice value);
 void meta_set_array(model_file *file, const char *key, meta_type type, const void *data,
                     size_t count);
 void model_file_add_tensor(model_file *file, const tensor *added);
+/* Sets `row_bytes` if the shape is possible for the type. */
+stoker_status tensor_check_shape(tensor *checked, stoker_error *error);
 stoker_status model_file_finish(model_file *file, stoker_error *error);

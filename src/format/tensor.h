@@ -23,6 +23,10 @@ static inline int64_t tensor_row_count(const tensor *source) {
     return source->shape[1] * source->shape[2] * source->shape[3];
 }
 
+static inline size_t tensor_bytes(const tensor *source) {
+    return (size_t)tensor_row_count(source) * source->row_bytes;
+}
+
 /* Rows count through all the outer dimensions. The pointer may be unaligned. */
 static inline const uint8_t *tensor_row(const tensor *source, int64_t row) {
     return source->locate_row ? source->locate_row(source, row)

@@ -41,7 +41,7 @@ enum { MAX_BLOCK_WEIGHTS = 256, MIN_GROUP_WEIGHTS = 16 };
 
 /* One block of an integer type. Weight i of group g is exactly
  *     (scale * group_scale[g]) * q[i] - offset * group_offset[g]
- * A type with one group to a block has group_scale 1. */
+ * A type without group scales has group_scale 1, and one without an offset has zeros there. */
 typedef struct integer_block {
     int8_t q[MAX_BLOCK_WEIGHTS];
     float scale, offset;
@@ -55,12 +55,15 @@ typedef struct type_traits {
     /* The rest is for integer types: all but F32, F16, BF16 and F8_E4M3. */
     int group_weights; /* 16 or 32 */
     int q_min, q_max;
+    int group_scale_limit; /* the largest magnitude: at most 128, but 245760 for NVFP4 */
     bool has_offset;
+    const int8_t *levels; /* if not NULL, every q is one of these 16 values */
     void (*unpack)(const uint8_t *bytes, integer_block *block); /* `bytes` may be unaligned */
 } type_traits;
 
 /* NULL if `type` is not a weight type. */
 const type_traits *type_traits_of(uint32_t type);
+/* Ignores case. */
 bool type_from_name(const char *name, tensor_type *type);
 
 /* `count` is a whole number of blocks. */

@@ -1,0 +1,1 @@
+executable('format_tool', 'format_tool.c', dependencies: core_dep)
