@@ -1,3 +1,5 @@
+library_sources += files('reference.c', 'registry.c')
+
 subdir('cpu')
 subdir('vulkan')
 subdir('openvino')

@@ -5,6 +5,8 @@
 
 /* One for each fast physical core that this process may use, within its cgroup's quota. */
 int machine_thread_count(void);
+/* Keeps the calling thread, one of `thread_count`, off low-power cores if the rest are enough. */
+void machine_keep_on_fast_cores(int thread_count);
 /* The processor's name. */
 void machine_cpu_name(char *name, size_t size);
 

@@ -257,6 +257,12 @@ value graph_columns(graph *self, value whole, int offset, int width);
  * to the rows that need them, and plans the arena. */
 stoker_status graph_finish(graph *self, stoker_error *error);
 
+/* The size in the file of all the matrices, counting a tied one once. */
+uint64_t graph_weight_bytes(const graph *self);
+
+/* The table of an embedding that `weights` repeats, as a tied output does, or NULL. */
+const matrix *graph_tied_table(const graph *self, const matrix *weights);
+
 /* All of a tensor: shape [columns, rows, count]. */
 matrix matrix_of(const tensor *source);
 /* Treats the rows of each matrix of a whole tensor as periods of `period` rows, and keeps `rows`

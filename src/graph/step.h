@@ -38,6 +38,14 @@ typedef struct step {
     int top_k; /* if not 0, the best this many tokens of each output would do instead of logits */
 } step;
 
+/* The row that gives output number `output`. */
+static inline int step_output_row(const step *rows, int output) {
+    const step_sequence *sequence = rows->sequences;
+    for (; output >= sequence->output_count; sequence++)
+        output -= sequence->output_count;
+    return sequence->first_row + sequence->row_count - sequence->output_count + output;
+}
+
 typedef struct token_logit {
     int32_t token;
     float logit;

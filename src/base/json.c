@@ -1,0 +1,183 @@
+/* Reading and building JSON values. json-c parses, and no other file knows it. */
+#include "base/json.h"
+
+#include "base/file.h"
+
+#include <limits.h>
+#include <math.h>
+
+/* json-c has types of these two names. */
+#define json_bool json_c_bool
+#define json_type json_c_type
+#include <json-c/json.h>
+#undef json_bool
+#undef json_type
+
+static json convert(arena *owner, struct json_object *parsed);
+
+static json convert_container(arena *owner, struct json_object *parsed, json_type type) {
+    const size_t count = type == JSON_ARRAY ? json_object_array_length(parsed)
+                                            : (size_t)json_object_object_length(parsed);
+    json result = {.type = type, .items = count ? ARENA_NEW(owner, json, count) : NULL};
+    if (!result.items)
+        return result;
+    if (type == JSON_ARRAY) {
+        for (; result.count < count; result.count++)
+            result.items[result.count] =
+                convert(owner, json_object_array_get_idx(parsed, result.count));
+        return result;
+    }
+    json_object_object_foreach(parsed, key, member) {
+        result.items[result.count] = convert(owner, member);
+        result.items[result.count++].key = slice_of(arena_string(owner, key));
+    }
+    return result;
+}
+
+static json convert(arena *owner, struct json_object *parsed) {
+    switch (json_object_get_type(parsed)) {
+    case json_type_boolean:
+        return (json){.type = JSON_BOOL, .boolean = json_object_get_boolean(parsed)};
+    case json_type_int:
+        if (json_object_get_uint64(parsed) <= INT64_MAX)
+            return (json){.type = JSON_INTEGER, .integer = json_object_get_int64(parsed)};
+        return (json){.type = JSON_REAL, .real = json_object_get_double(parsed)};
+    case json_type_double:
+        return (json){.type = JSON_REAL, .real = json_object_get_double(parsed)};
+    case json_type_string: {
+        const size_t size = (size_t)json_object_get_string_len(parsed);
+        const char *copy = arena_copy(owner, json_object_get_string(parsed), size);
+        return json_of_slice((slice){copy, copy ? size : 0});
+    }
+    case json_type_array:
+        return convert_container(owner, parsed, JSON_ARRAY);
+    case json_type_object:
+        return convert_container(owner, parsed, JSON_OBJECT);
+    default:
+        return (json){.type = JSON_NULL};
+    }
+}
+
+stoker_status json_parse(arena *owner, slice text, const json **value, stoker_error *error) {
+    if (slice_starts_with(text, SLICE("\xef\xbb\xbf")))
+        text = slice_range(text, 3, text.size);
+    if (text.size >= INT_MAX)
+        return FAIL(error, STOKER_INVALID, "%zu bytes of JSON are too many", text.size);
+    struct json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH + 1);
+    if (!tokener)
+        return FAIL_MEMORY(error);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    struct json_object *parsed =
+        json_tokener_parse_ex(tokener, text.data ? text.data : "", (int)text.size);
+    const size_t end = json_tokener_get_parse_end(tokener);
+    /* Only a NUL tells it that a number or literal at the very end is whole. */
+    if (json_tokener_get_error(tokener) == json_tokener_continue)
+        parsed = json_tokener_parse_ex(tokener, "", 1);
+    enum json_tokener_error fault = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (fault == json_tokener_success && end < text.size)
+        fault = json_tokener_error_parse_unexpected;
+
+    json *root = fault == json_tokener_success ? ARENA_NEW(owner, json, 1) : NULL;
+    if (root)
+        *root = convert(owner, parsed);
+    json_object_put(parsed);
+    if (fault == json_tokener_error_depth)
+        return FAIL(error, STOKER_INVALID, "JSON is nested more than %d deep", JSON_MAX_DEPTH);
+    if (fault != json_tokener_success)
+        return FAIL(error, STOKER_INVALID, "invalid JSON at byte %zu: %s", end,
+                    json_tokener_error_desc(fault));
+    if (owner->failed)
+        return FAIL_MEMORY(error);
+    *value = root;
+    return STOKER_OK;
+}
+
+stoker_status json_parse_file(arena *owner, const char *path, const json **value,
+                              stoker_error *error) {
+    file_map map;
+    TRY(file_map_open(path, &map, error));
+    const stoker_status status =
+        json_parse(owner, (slice){(const char *)map.data, map.size}, value, error);
+    file_map_close(&map);
+    if (status != STOKER_OK)
+        error_prefix(error, "%s", path);
+    return status;
+}
+
+bool json_is(const json *value, json_type type) {
+    return value && value->type == type;
+}
+
+bool json_is_number(const json *value) {
+    return json_is(value, JSON_INTEGER) || json_is(value, JSON_REAL);
+}
+
+bool json_is_set(const json *value) {
+    return value && value->type != JSON_NULL;
+}
+
+size_t json_count(const json *container) {
+    return json_is(container, JSON_ARRAY) || json_is(container, JSON_OBJECT) ? container->count : 0;
+}
+
+const json *json_at(const json *container, size_t index) {
+    return index < json_count(container) ? &container->items[index] : NULL;
+}
+
+const json *json_get(const json *object, const char *key) {
+    if (!json_is(object, JSON_OBJECT))
+        return NULL;
+    const slice wanted = slice_of(key);
+    JSON_EACH (member, object)
+        if (slice_equal(member->key, wanted))
+            return member;
+    return NULL;
+}
+
+slice json_slice(const json *value) {
+    return json_is(value, JSON_STRING) ? value->string : (slice){0};
+}
+
+const char *json_string(const json *value, const char *fallback) {
+    return json_is(value, JSON_STRING) ? value->string.data : fallback;
+}
+
+int64_t json_integer(const json *value, int64_t fallback) {
+    if (json_is(value, JSON_REAL) && fabs(value->real) < 0x1p63 &&
+        value->real == trunc(value->real))
+        return (int64_t)value->real;
+    return json_is(value, JSON_INTEGER) ? value->integer : fallback;
+}
+
+double json_number(const json *value, double fallback) {
+    if (json_is(value, JSON_INTEGER))
+        return (double)value->integer;
+    return json_is(value, JSON_REAL) ? value->real : fallback;
+}
+
+bool json_bool(const json *value, bool fallback) {
+    return json_is(value, JSON_BOOL) ? value->boolean : fallback;
+}
+
+void json_push(arena *owner, json *array, json item) {
+    /* The items move at each power of two, so the capacity need not be stored. */
+    if ((array->count & (array->count - 1)) == 0) {
+        json *items = ARENA_NEW(owner, json, MAX(2 * array->count, 1));
+        if (!items)
+            return;
+        if (array->count)
+            memcpy(items, array->items, array->count * sizeof *items);
+        array->items = items;
+    }
+    array->items[array->count++] = item;
+}
+
+void json_set(arena *owner, json *object, const char *key, json value) {
+    value.key = slice_of(key);
+    const json *old = json_get(object, key);
+    if (old)
+        object->items[old - object->items] = value;
+    else
+        json_push(owner, object, value);
+}
