@@ -543,7 +543,7 @@ static void fill_blocks(tensor_type type, uint8_t *bytes, size_t count, float sc
 /* The deviation of random blocks with scale 1. */
 static float unit_deviation(tensor_type type) {
     enum { SAMPLES = 2048 };
-    uint8_t bytes[2 * SAMPLES];
+    uint8_t bytes[sizeof(float) * SAMPLES];
     float weights[SAMPLES], sum = 0;
     fill_blocks(type, bytes, SAMPLES, 1, 0);
     type_decode(type, bytes, weights, SAMPLES);
