@@ -26,8 +26,9 @@ void tokenizer_free(tokenizer *self);
 const tokenizer_info *tokenizer_get_info(const tokenizer *self);
 
 /* Appends to `tokens`. `flags` are STOKER_ADD_SPECIAL, which never doubles a BOS that the text
- * spells, and STOKER_PARSE_SPECIAL. No control token is formed from bytes that touch one of the
- * sorted `untrusted` ranges; apart from that, ranges do not change the result. */
+ * spells, and STOKER_PARSE_SPECIAL. No control token, and no user-defined marker such as
+ * <tool_call>, is formed from bytes that touch one of the sorted `untrusted` ranges; apart from
+ * that, ranges do not change the result. */
 stoker_status tokenizer_encode(const tokenizer *self, slice text, unsigned flags,
                                const text_range *untrusted, size_t untrusted_count,
                                token_list *tokens, stoker_error *error);
@@ -37,12 +38,12 @@ void tokenizer_decode(const tokenizer *self, const int32_t *tokens, size_t count
 
 /* The bytes that a token stands for, or a control token's spelling. Absent if out of range. */
 slice tokenizer_piece(const tokenizer *self, int32_t token);
-/* The token whose piece is exactly `piece`, or -1. */
+/* The first token whose piece is exactly `piece`, a special one before others, or -1. */
 int32_t tokenizer_find(const tokenizer *self, slice piece);
 bool tokenizer_is_control(const tokenizer *self, int32_t token);
 bool tokenizer_is_end(const tokenizer *self, int32_t token);
 
 /* Sets the `tokenizer.*` keys, chat template included, from a Hugging Face folder's tokenizer.json
- * and its companions. Pads the vocabulary to `vocabulary` tokens. */
+ * and its companions. Pads the vocabulary to `vocabulary` tokens, unless that is 0. */
 stoker_status tokenizer_import(const char *folder, int64_t vocabulary, model_file *file,
                                stoker_error *error);

@@ -1,0 +1,1 @@
+executable('tokenizer_tool', 'tokenizer_tool.c', dependencies: core_dep)
