@@ -89,10 +89,11 @@ typedef struct stoker_model_options {
     const char *const *openvino_properties; /* "KEY=VALUE", up to a NULL */
     int threads;
     int context;      /* most tokens in one conversation */
-    int batch;        /* most tokens in one step */
+    int batch;        /* most tokens in one step; if 0, steps are also kept under a second */
     int parallel;     /* most replies in progress at once */
     uint64_t memory;  /* bytes for weights and caches together */
     bool accelerator; /* "auto" must not choose the CPU while an accelerator can serve */
+    bool no_drafts;   /* never guess tokens ahead; replies are the same either way */
     bool text_only;   /* load the tokenizer and template, and no weights */
     stoker_observer observer;
 } stoker_model_options;
@@ -226,6 +227,7 @@ typedef struct stoker_request {
     bool logprobs;           /* with its log probability */
     int top_logprobs;        /* and this many of the likeliest tokens */
     size_t reuse_limit;      /* if not 0, take fewer than this many tokens from the cache */
+    bool transient;          /* keep nothing of it in the cache */
     const char *cache_scope; /* requests share cached prompts only within a scope */
 } stoker_request;
 
@@ -242,6 +244,8 @@ typedef struct stoker_usage {
     int cached_tokens;
     int read_tokens; /* prompt tokens so far, cached ones included */
     int generated_tokens, reasoning_tokens;
+    int drafted_tokens, accepted_tokens; /* guessed ahead, and guessed right */
+    /* Reading the prompt ends with the first token. Generation runs from there to the last. */
     double queue_seconds, prompt_seconds, generation_seconds;
 } stoker_usage;
 

@@ -116,3 +116,15 @@ char *buffer_take(buffer *out) {
     buffer_free(out);
     return data;
 }
+
+size_text size_text_of(uint64_t bytes) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+    double amount = (double)bytes;
+    size_t unit = 0;
+    for (; amount >= 1024 && unit + 1 < COUNT_OF(units); unit++)
+        amount /= 1024;
+    size_text made;
+    const int decimals = unit == 0 || amount >= 100 ? 0 : amount >= 10 ? 1 : 2;
+    snprintf(made.text, sizeof made.text, "%.*f %s", decimals, amount, units[unit]);
+    return made;
+}

@@ -35,6 +35,12 @@ static inline slice buffer_slice(const buffer *in) {
     return (slice){in->data ? in->data : "", in->size};
 }
 
+/* A size for people, such as "1.25 GiB": `printf("%s", size_text_of(bytes).text)`. */
+typedef struct size_text {
+    char text[24];
+} size_text;
+size_text size_text_of(uint64_t bytes);
+
 /* A growing array: `typedef ARRAY(int32_t) token_list;`. Zeroed is empty; free() the items. */
 #define ARRAY(type)                                                                                \
     struct {                                                                                       \

@@ -2,9 +2,13 @@
  * paged cache that keeps earlier prompts. Any thread may call; a job belongs to one at a time. */
 #pragma once
 
+#include "base/error.h"
 #include "format/model_file.h"
 
+enum { MAX_WAITING_JOBS = 256 };
+
 typedef struct engine engine;
+typedef struct engine_plan engine_plan;
 typedef struct engine_job engine_job;
 
 /* Steers one job's sampling. Its functions run on the engine's thread, and never after
@@ -26,7 +30,7 @@ typedef struct engine_request {
     const int32_t *tokens;
     size_t token_count;
     /* Prompt lengths, rising, at which later prompts are likely to branch off. Models whose state
-     * cannot rewind keep snapshots there. */
+     * cannot rewind keep snapshots at the first and the last three. */
     const size_t *branch_points;
     size_t branch_point_count;
     const int32_t *end_tokens; /* each ends the job with STOKER_FINISH_END, and is reported */
@@ -38,8 +42,19 @@ typedef struct engine_request {
     bool logprobs;
     int top_logprobs;
     size_t reuse_limit;
+    bool transient;
     const char *cache_scope;
 } engine_request;
+
+/* Loads the weights. The plan and all that it points to outlive the engine. */
+stoker_status engine_create(const engine_plan *plan, engine **created, stoker_error *error);
+/* Free its jobs first. */
+void engine_free(engine *self);
+stoker_model_stats engine_get_stats(engine *self);
+
+/* Like stoker_evaluate. */
+stoker_status engine_evaluate(engine *self, const int32_t *tokens, size_t count, size_t first,
+                              stoker_logits_visitor *visit, void *user, stoker_error *error);
 
 /* Fails with STOKER_OVERFLOW or STOKER_BUSY before any work. */
 stoker_status engine_submit(engine *self, const engine_request *request, engine_job **job,

@@ -1,0 +1,39 @@
+/* Where a model will run and how large its context and pools will be, decided before it loads. */
+#pragma once
+
+#include "backend/backend.h"
+#include "engine/cache.h"
+
+typedef struct engine_plan {
+    const graph *model;
+    device target;
+    char reason[256]; /* why this device, for the start-up lines */
+    backend_options options;
+    backend_footprint footprint;
+    cache_shape cache;
+    uint64_t cache_bytes; /* with every page and state in use */
+    bool pages_weights;   /* memory is short, so some weights stay in the file */
+    bool context_reduced; /* memory holds less than the model's own context */
+    bool fixed_batch;     /* the user chose the size of steps */
+    bool drafts;
+} engine_plan;
+
+/* What a plan is made for. All of it outlives the plan. */
+typedef struct plan_request {
+    const graph *model;
+    const stoker_model_options *options;
+    uint64_t fingerprint; /* as in backend_options */
+} plan_request;
+
+/* The back end's options, less the limits. */
+backend_options plan_backend_options(const plan_request *request);
+
+/* Fits the model on one device, or says what it lacks or how much memory is missing. */
+stoker_status plan_for_device(const plan_request *request, const device *target, engine_plan *plan,
+                              stoker_error *error);
+
+/* placement.c: chooses the device too. */
+stoker_status plan_placement(const plan_request *request, engine_plan *plan, stoker_error *error);
+
+/* The start-up lines about device, context and memory. */
+void plan_report(const engine_plan *plan);
