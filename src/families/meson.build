@@ -1,0 +1,20 @@
+library_sources += files(
+  'blocks.c',
+  'builder.c',
+  'family.c',
+  'rope.c',
+
+  'bailingmoe3.c',
+  'gemma3.c',
+  'gemma4.c',
+  'gpt_oss.c',
+  'hunyuan_dense.c',
+  'lfm2.c',
+  'llama.c',
+  'minicpm.c',
+  'mistral3.c',
+  'phi3.c',
+  'qwen2.c',
+  'qwen3.c',
+  'qwen35.c',
+)

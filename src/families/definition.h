@@ -1,0 +1,13 @@
+/* What a family's file provides. */
+#pragma once
+
+#include "families/blocks.h"
+
+typedef struct family {
+    const char *name; /* GGUF's general.architecture */
+    void (*build)(builder *b);
+} family;
+
+extern const family llama_family, minicpm_family, mistral3_family, qwen2_family, qwen3_family,
+    qwen3moe_family, qwen35_family, qwen35moe_family, hunyuan_dense_family, phi3_family,
+    lfm2_family, gpt_oss_family, gemma3_family, gemma4_family, bailingmoe3_family;

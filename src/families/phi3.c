@@ -1,0 +1,25 @@
+/* Phi-3, Phi-3.5 and Phi-4: fused projections, RoPE on part of each head, and LongRoPE. */
+#include "families/definition.h"
+
+static value fused_feed_forward(builder *b, value x) {
+    const norm before = read_norm(b, "ffn_norm", b->width);
+    const int size = key_size(b, "feed_forward_length", MAX_WIDTH, REQUIRED);
+    const matrix fused = read_matrix(b, "ffn_up", b->width, 2 * size);
+    const matrix gate = slice_matrix(b, fused, 0, size, 2 * size);
+    const matrix up = slice_matrix(b, fused, size, size, 2 * size);
+    return project_back(b, gated_product(b, x, before, gate, up, SILU), "ffn_down", x);
+}
+
+static void build(builder *b) {
+    value x = embed_tokens(b, 1);
+    const rope rotation = read_rope(b, (rope_options){0});
+    while (next_layer(b)) {
+        attention_op attention = begin_attention(b, x, read_window(b, 0));
+        attention.rope = rotation;
+        x = end_attention(b, attention, x);
+        x = fused_feed_forward(b, x);
+    }
+    emit_logits(b, x, "output_norm", 1);
+}
+
+const family phi3_family = {.name = "phi3", .build = build};
