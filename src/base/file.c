@@ -153,6 +153,21 @@ stoker_status file_write(const char *path, unsigned flags, slice contents, stoke
     return file_writer_commit(writer, error);
 }
 
+stoker_status file_link(const char *path, const char *target, stoker_error *error) {
+    char partial_path[PATH_MAX + 32];
+    snprintf(partial_path, sizeof partial_path, "%s.%08" PRIx32 ".part", path,
+             (uint32_t)machine_entropy());
+    if (symlink(target, partial_path) == 0 && rename(partial_path, path) == 0)
+        return STOKER_OK;
+    const int cause = errno;
+    unlink(partial_path);
+    return fail_on(path, cause, error);
+}
+
+void file_remove(const char *path) {
+    unlink(path);
+}
+
 stoker_status folder_create(const char *path, unsigned flags, stoker_error *error) {
     char prefix[PATH_MAX];
     const size_t size = strlen(path);

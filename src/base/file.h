@@ -48,6 +48,10 @@ void file_writer_discard(file_writer *writer);
 /* The same in one call. */
 stoker_status file_write(const char *path, unsigned flags, slice contents, stoker_error *error);
 
+/* Makes `path` a symbolic link in one step, replacing what was there. */
+stoker_status file_link(const char *path, const char *target, stoker_error *error);
+void file_remove(const char *path);
+
 /* Makes parents too. An existing folder is fine. */
 stoker_status folder_create(const char *path, unsigned flags, stoker_error *error);
 /* Sorted names, without those that start with a dot. */

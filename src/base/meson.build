@@ -6,6 +6,7 @@ library_sources += files(
   'json.c',
   'json_write.c',
   'machine.c',
+  'partial_file.c',
   'slice.c',
   'thread.c',
   'thread_pool.c',

@@ -262,15 +262,15 @@ static stoker_status read_file(model_file *owner, const char *path, model_file *
 
 /* ---- Shards ---- */
 
-size_t gguf_shard_stem(slice name, int *number, int *count) {
-    const slice pattern = SLICE("-#####-of-#####.gguf");
-    if (name.size < pattern.size)
+size_t shard_stem(slice name, const char *extension, int *number, int *count) {
+    const slice pattern = SLICE("-#####-of-#####"), ending = slice_of(extension);
+    if (name.size < pattern.size + ending.size || !slice_ends_with(name, ending))
         return NOT_FOUND;
-    const size_t stem = name.size - pattern.size;
+    const size_t stem = name.size - ending.size - pattern.size;
     *number = *count = 0;
     for (size_t i = 0; i < pattern.size; i++) {
         const char found = name.data[stem + i];
-        int *value = i < pattern.size / 3 ? number : count;
+        int *value = i < pattern.size / 2 ? number : count;
         if (pattern.data[i] == '#' && isdigit((uint8_t)found))
             *value = *value * 10 + (found - '0');
         else if (pattern.data[i] == '#' || pattern.data[i] != found)
@@ -279,13 +279,10 @@ size_t gguf_shard_stem(slice name, int *number, int *count) {
     return stem;
 }
 
-char *gguf_shard_name(arena *owner, slice stem, int number, int count) {
-    return arena_printf(owner, "%.*s-%05d-of-%05d.gguf", SLICE_ARGS(stem), number, count);
-}
-
 static stoker_status add_shard(model_file *file, slice stem, int number, int count,
                                stoker_error *error) {
-    const char *path = gguf_shard_name(&file->memory, stem, number, count);
+    const char *path =
+        arena_printf(&file->memory, GGUF_SHARD_NAME, SLICE_ARGS(stem), number, count);
     if (!path)
         return FAIL_MEMORY(error);
     if (!file_stat(path).exists)
@@ -309,7 +306,7 @@ static stoker_status add_shards(model_file *file, stoker_error *error) {
         return STOKER_OK;
     const slice path = slice_of(file->path);
     int number, count;
-    const size_t stem = gguf_shard_stem(path, &number, &count);
+    const size_t stem = shard_stem(path, ".gguf", &number, &count);
     if (meta_integer(file, "split.no", 0) != 0)
         return FAIL(error, STOKER_INVALID,
                     "%s: the file is a later shard; give the one named -00001-of-%05" PRId64,

@@ -10,8 +10,13 @@ enum {
     GGUF_ALIGNMENT = 32,
 };
 
-/* A shard's name ends like "-00002-of-00005.gguf". Returns the size of what comes before that, or
- * NOT_FOUND for any other name. */
-size_t gguf_shard_stem(slice name, int *number, int *count);
-/* `number` counts from 1. NULL when memory runs out. */
-char *gguf_shard_name(arena *owner, slice stem, int number, int count);
+/* A shard's name, from its stem ("%.*s"), its number counted from 1, and the count. */
+#define GGUF_SHARD_NAME "%.*s-%05d-of-%05d.gguf"
+
+/* The size of what comes before a name's "-00002-of-00005" and `extension`, or NOT_FOUND. */
+size_t shard_stem(slice name, const char *extension, int *number, int *count);
+
+/* Appends everything that comes before the weights, padded to the alignment. `tensors` take the
+ * place of the file's own, and their data must follow in order, each padded likewise. */
+void gguf_write_header(const model_file *file, const tensor *tensors, size_t tensor_count,
+                       buffer *out);

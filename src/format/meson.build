@@ -1,1 +1,15 @@
-library_sources += files('gguf.c', 'grids.c', 'model_file.c', 'tensor.c', 'tensor_type.c')
+library_sources += files(
+  'encode.c',
+  'gguf.c',
+  'gguf_write.c',
+  'grids.c',
+  'hub/download.c',
+  'hub/http.c',
+  'hub/hub.c',
+  'hub/listing.c',
+  'model_file.c',
+  'quantize.c',
+  'tensor.c',
+  'tensor_type.c',
+)
+library_deps += [dependency('libcurl', version: '>=7.85'), dependency('libcrypto')]

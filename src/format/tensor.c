@@ -17,7 +17,7 @@ void tensor_release_rows(const tensor *source, int64_t first, int64_t count) {
         file_map_release(tensor_row(source, first), (size_t)count * source->row_bytes);
         return;
     }
-    /* Only whole pages can be released, so reordered rows are joined into runs again. */
+    /* Reordered rows are joined into runs again, which saves a system call for each. */
     const uint8_t *rows[1024];
     for (int64_t done = 0; done < count; done += (int64_t)COUNT_OF(rows)) {
         const size_t taken = MIN((size_t)(count - done), COUNT_OF(rows));
