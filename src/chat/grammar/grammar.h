@@ -20,22 +20,16 @@ void grammar_writer_free(grammar_writer *writer);
 /* Appends `text` as a quoted GBNF literal. */
 void grammar_write_literal(buffer *out, slice text);
 
-/* Defines the rule `name`: any text up to and including the first `delimiter`, which is UTF-8 and
- * not empty. */
-void grammar_write_until(grammar_writer *writer, const char *name, slice delimiter);
-
 /* Zeroed is strict, plain JSON. */
 typedef struct schema_options {
     /* What cannot be enforced is dropped and noted in `relaxed`, so only memory can run out.
      * Otherwise it is an error that names the keyword. */
     bool relaxed;
     const json *document; /* what "$ref" points into, if that is not the schema itself */
-    bool python;          /* True, False and None */
-    const char *quote;    /* keys are bare, and strings stand unescaped between two of these */
 } schema_options;
 
 /* Defines the rule `name`: one value that conforms to `schema` (NULL for any value), with no white
- * space around it. Properties come in the schema's order. */
+ * space around it. Properties come in the schema's order, or if `relaxed` in any order. */
 stoker_status grammar_write_schema(grammar_writer *writer, const char *name, const json *schema,
                                    const schema_options *options, stoker_error *error);
 
@@ -67,6 +61,11 @@ stoker_status grammar_matcher_create(const grammar *compiled, const token_trie *
 void grammar_matcher_free(grammar_matcher *self);
 /* Goes back to the start. */
 void grammar_matcher_reset(grammar_matcher *self);
+
+/* For trying bytes and going back. A position is valid as long as its matcher. */
+typedef uint32_t grammar_position;
+grammar_position grammar_tell(const grammar_matcher *self);
+void grammar_seek(grammar_matcher *self, grammar_position position);
 
 /* Costs about one table look-up for each byte of the token. */
 bool grammar_allows(grammar_matcher *self, int32_t token);
