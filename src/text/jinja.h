@@ -15,7 +15,8 @@ typedef struct jinja_output {
 stoker_status jinja_compile(slice source, jinja_template **compiled, stoker_error *error);
 void jinja_free(jinja_template *compiled);
 
-/* `trusted` and `untrusted` are objects of variables; either may be NULL. Every string inside
+/* `trusted` and `untrusted` are objects of variables; either may be NULL, and the first wins.
+ * Appends to `output`, which starts zeroed. Every string inside
  * `untrusted`, keys included, is tracked through all operations, except the value of a member
  * named "role" that is a plain lower-case word, since templates build markers from those. `now` is
  * the Unix time for strftime_now. raise_exception gives STOKER_INVALID with its text. */
