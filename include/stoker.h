@@ -72,8 +72,9 @@ stoker_status stoker_quantize(const char *source, const char *target, const char
 /* Hands over a JSON object: what a model file holds, and what running it needs. */
 stoker_status stoker_inspect(const char *path, char **json, stoker_error *error);
 
-/* Hands over a JSON array of the devices found. */
-stoker_status stoker_devices(char **json, stoker_error *error);
+/* Hands over a JSON array of the devices found. A back end that finds none says why, in an entry
+ * whose "available" is false. */
+stoker_status stoker_devices(char **json_text, stoker_error *error);
 
 /* ---- Models ---- */
 

@@ -1,1 +1,8 @@
-library_sources += files('inspect.c', 'pull.c', 'quantize.c')
+library_sources += files(
+  'devices.c',
+  'inspect.c',
+  'model.c',
+  'pull.c',
+  'quantize.c',
+  'request.c',
+)

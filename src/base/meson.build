@@ -1,6 +1,7 @@
 library_sources += files(
   'arena.c',
   'buffer.c',
+  'console.c',
   'error.c',
   'file.c',
   'json.c',

@@ -7,6 +7,11 @@
 
 enum { EXIT_USAGE = 2 }; /* beside EXIT_SUCCESS and EXIT_FAILURE */
 
+/* The rows of a step for a command that never has to break off a prompt. */
+enum { WHOLE_BATCH = 512 };
+
+#define NO_MODEL_MESSAGE "name a model with -m PATH or -hf REPO"
+
 /* The shared options that a command takes beside its own. */
 enum {
     USES_SOURCE = 1, /* -m, -hf */
@@ -27,6 +32,12 @@ typedef struct invocation {
     int max_tokens;                      /* these three as in stoker_request */
     stoker_reasoning reasoning;
     int reasoning_budget;
+
+    /* Options that invocation_prepare turns into the above. */
+    const char *template_file, *gpu_layers;
+    int micro_batch, layers_asked;
+    string_list properties, bias_texts;
+    const stoker_logit_bias *biases;
 } invocation;
 
 typedef struct command {
@@ -54,6 +65,8 @@ extern const option general_options[], source_options[], device_options[], reply
 
 /* Fills `call` from its arguments. Returns an exit status, having said what was wrong. */
 int invocation_prepare(invocation *call);
+/* Frees what that made, and leaves the arguments. */
+void invocation_release(invocation *call);
 
 /* The path that -m names, or that -hf downloads. Fails if there is neither. */
 stoker_status invocation_model_path(invocation *call, const char **path, stoker_error *error);
@@ -63,6 +76,28 @@ int invocation_load(invocation *call, stoker_model **model);
 /* The model's defaults under the command line's choices. Its biases live as long as `call`. Any
  * thread may call this. */
 stoker_sampling invocation_sampling(const invocation *call, const stoker_model *model);
+
+/* ---- input.c: the user's text ---- */
+
+/* Appends a text file, or standard input for NULL or "-". It must be UTF-8. Drops a byte order mark
+ * and one final newline, and reads CRLF as a newline. */
+stoker_status read_text(const char *path, buffer *text, stoker_error *error);
+/* Replaces \n, \r, \t, \xNN, and a quote or backslash after a backslash, as llama.cpp does. */
+void expand_escapes(buffer *text);
+
+/* ---- answer.c: a reply on the terminal ---- */
+
+typedef struct answer {
+    buffer text, reasoning;
+    bool interrupted;
+} answer;
+
+/* A request with the command line's choices, and no input yet. */
+stoker_request invocation_request(const invocation *call, const stoker_sampling *sampling);
+/* Runs a request, with the answer on standard output and all else on standard error. */
+stoker_status answer_request(const invocation *call, stoker_model *model,
+                             const stoker_request *request, answer *given, stoker_error *error);
+void answer_free(answer *given);
 
 /* ---- terminal.c: messages on standard error, from any thread ---- */
 
@@ -82,3 +117,5 @@ void progress_clear(void);
 /* Writes to standard output. On a terminal, control characters other than tab and newline are
  * made harmless. Returns false once writing has failed. */
 bool print_text(slice text);
+/* The same on standard error, where it is dim on a terminal. */
+void print_aside(slice text);

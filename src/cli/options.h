@@ -23,7 +23,7 @@ typedef enum option_type {
 typedef struct option {
     const char *names; /* every spelling, between spaces: "-c --ctx-size" */
     const char *value; /* what the help calls its value */
-    const char *help;
+    const char *help;  /* NULL leaves it out of the help */
     option_type type;
     size_t offset;
     double min, max;
@@ -46,6 +46,7 @@ typedef struct arguments {
 stoker_status arguments_parse(const option *const *tables, int count, char **words,
                               arguments *parsed, stoker_error *error);
 void arguments_free(arguments *parsed);
+bool arguments_have(const arguments *parsed, const option *row);
 
 /* Checks one value and stores it in the struct that the row's table describes. */
 stoker_status option_store(const option *row, const char *text, void *target, stoker_error *error);
@@ -57,3 +58,11 @@ void options_release(const option *table, void *target);
 
 /* Appends the help of `tables[index]`, less the rows that an earlier table hides. */
 void options_describe(const option *const *tables, size_t index, buffer *out);
+
+/* The known word that a mistyped one is nearest to, if any is near. Zeroed is none. */
+typedef struct suggestion {
+    slice word;
+    size_t distance;
+} suggestion;
+
+void suggestion_consider(suggestion *best, slice typed, slice known);
