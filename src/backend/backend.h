@@ -50,6 +50,7 @@ typedef struct backend_footprint {
     bool commits_lazily;  /* pages and states cost nothing until they are first used */
     const char *key_type, *value_type;
     int threads;
+    int default_context; /* if not 0, the most to take unless the user asks for more */
 } backend_footprint;
 
 /* A graph loaded on a device. Each back end defines the struct that it points to. */
@@ -62,6 +63,9 @@ struct backend {
      * may be NULL. */
     stoker_status (*probe)(const backend_options *options, device_list *devices,
                            stoker_error *error);
+
+    /* May be NULL. What to install for a device that `probe` did not find, or NULL. */
+    const char *(*advice)(const char *device_name);
 
     /* Accepts the whole graph and the options, or names what it lacks. Reads no weights, and does
      * not look at the numbers of pages and states. */

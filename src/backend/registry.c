@@ -29,8 +29,8 @@ static int rank(const device *candidate, const char *name) {
     return next == '\0' ? 9 : next == ':' || next == '.' ? by_kind[candidate->kind] : 0;
 }
 
-static stoker_status choose(const device_list *devices, const char *name, device *found,
-                            stoker_error *error) {
+static stoker_status choose(const backend *owner, const device_list *devices, const char *name,
+                            device *found, stoker_error *error) {
     int best = 0;
     buffer names = {0};
     for (size_t i = 0; i < devices->count; i++) {
@@ -40,9 +40,10 @@ static stoker_status choose(const device_list *devices, const char *name, device
             best = rank(found, name);
         }
     }
+    const char *advice = owner->advice ? owner->advice(name) : NULL;
     if (!best)
-        error_set(error, STOKER_DEVICE, "there is no device %s here (found: %s)", name,
-                  names.size ? names.data : "none");
+        error_set(error, STOKER_DEVICE, "there is no device %s here (found: %s)%s%s", name,
+                  names.size ? names.data : "none", advice ? "; " : "", advice ? advice : "");
     buffer_free(&names);
     return best ? STOKER_OK : STOKER_DEVICE;
 }
@@ -56,7 +57,7 @@ stoker_status device_find(const char *name, const backend_options *options, devi
         device_list devices = {0};
         stoker_status status = (*each)->probe(options, &devices, error);
         if (status == STOKER_OK)
-            status = choose(&devices, name, found, error);
+            status = choose(*each, &devices, name, found, error);
         free(devices.items);
         return status;
     }

@@ -8,6 +8,7 @@ library_sources += files(
   'json_write.c',
   'machine.c',
   'partial_file.c',
+  'paths.c',
   'slice.c',
   'thread.c',
   'thread_pool.c',

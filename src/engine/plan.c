@@ -210,7 +210,7 @@ stoker_status plan_for_device(const plan_request *request, const device *target,
                           .drafts = !options->no_drafts};
     plan->options.memory = device_room(target, options->memory);
 
-    const int wanted =
+    int wanted =
         options->context ? options->context : CLAMP(model->trained_context, 1, MAX_CONTEXT);
     sizes chosen = {wanted, options->batch ? options->batch : DEFAULT_BATCH};
     chosen.parallel = options->parallel ? options->parallel : MIN(DEFAULT_PARALLEL, chosen.rows);
@@ -218,6 +218,10 @@ stoker_status plan_for_device(const plan_request *request, const device *target,
     TRY(check_footprint(plan, &chosen, error));
 
     const backend_footprint *costs = &plan->footprint;
+    if (!options->context && costs->default_context && wanted > costs->default_context) {
+        wanted = chosen.context = costs->default_context;
+        TRY(check_footprint(plan, &chosen, error));
+    }
     double room = (double)plan->options.memory - (double)costs->weights - (double)costs->scratch;
     sizes least = {options->context ? wanted : MIN(wanted, USEFUL_CONTEXT), chosen.rows,
                    MAX(options->parallel, 1), LEAST_SNAPSHOTS};
