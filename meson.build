@@ -70,6 +70,8 @@ if program_sources.length() > 0
   )
 endif
 
+subdir('bench')
+
 if get_option('tests')
   subdir('tests')
 endif

@@ -143,7 +143,7 @@ def compare(options: argparse.Namespace) -> Record:
     peers = [Contender([options.peer, *theirs, *repeat], s) for s in settings if options.peer]
 
     sizes = [size for size in ((options.prompt, 0), (0, options.generate)) if any(size)]
-    tests = [Test(*size, depth) for depth in options.depth for size in sizes]
+    tests = [Test(p, n, depth) for depth in options.depth for p, n in sizes]
     best: dict[Test, Contender] = {}
     limits: list[Record] = []
     for number in range(options.rounds):

@@ -109,7 +109,11 @@ def write_gguf(path: Path, metadata: Mapping[str, Value], tensors: Sequence[Tens
     with partial.open("wb") as file:
         file.write(header + bytes(-len(header) % ALIGNMENT))
         for tensor in tensors:
-            written = sum(file.write(memoryview(chunk)) for chunk in tensor.chunks)
+            start = file.tell()
+            file.writelines(
+                chunk if isinstance(chunk, bytes) else chunk.data for chunk in tensor.chunks
+            )
+            written = file.tell() - start
             if written != tensor.size:
                 raise ValueError(f"{tensor.name} has {written} bytes instead of {tensor.size}")
             file.write(bytes(-written % ALIGNMENT))
@@ -120,8 +124,7 @@ def near_e4m3(values: NDArray[np.float32]) -> Bytes:
     size = np.minimum(np.abs(values), np.float32(448))
     normal = ((size.view(np.uint32) + 0x80000) >> 20) - 960
     bits = np.where(size < 2**-6, np.rint(size * 512), normal).astype(np.uint8)
-    signed: Bytes = bits | np.signbit(values).astype(np.uint8) << 7
-    return signed
+    return (bits | np.signbit(values) << 7).astype(np.uint8)
 
 
 def random_floats(name: str, count: int, deviation: float, rng: np.random.Generator) -> Bytes:

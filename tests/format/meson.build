@@ -1,1 +1,2 @@
-executable('format_tool', 'format_tool.c', dependencies: core_dep)
+unit_tests += {'format': files('format_test.c')}
+executable('decode_tensors', 'decode_tensors.c', dependencies: core_dep)

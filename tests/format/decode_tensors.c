@@ -1,5 +1,4 @@
-/* Lets the Python tests compare the library's handling of files with independent code.
- *   decode FILE          writes every tensor as f32 to standard output */
+/* Writes every tensor of a GGUF to standard output as f32, for comparison with other decoders. */
 #include "format/model_file.h"
 
 #include <stdio.h>
@@ -27,9 +26,9 @@ static stoker_status decode(const char *path, stoker_error *error) {
 
 int main(int count, char **arguments) {
     stoker_error error;
-    if (count != 3 || strcmp(arguments[1], "decode") != 0)
+    if (count != 2)
         return 2;
-    if (decode(arguments[2], &error) == STOKER_OK)
+    if (decode(arguments[1], &error) == STOKER_OK)
         return 0;
     fprintf(stderr, "%s\n", error.message);
     return 1;
