@@ -55,7 +55,7 @@ BLOCK_INLINE float inverse_of(float value) {
 
 /* Large weights matter more to a model than their share of the squared error suggests. */
 BLOCK_INLINE void measure(strip *restrict s) {
-    lanes squares = {0};
+    lanes squares = {0}, inverse_rms;
     EACH_LANE (l) {
         s->low[l] = s->high[l] = s->x[0][l];
         s->sum_w[l] = s->sum_wx[l] = 0;
@@ -68,10 +68,10 @@ BLOCK_INLINE void measure(strip *restrict s) {
             squares[l] += x * x;
         }
     EACH_LANE (l)
-        squares[l] = inverse_of(sqrtf(squares[l] / (float)s->size));
+        inverse_rms[l] = inverse_of(sqrtf(squares[l] / (float)s->size));
     for (int i = 0; i < s->size; i++)
         EACH_LANE (l) {
-            const float w = 1 + fabsf(s->x[i][l]) * squares[l];
+            const float w = 1 + fabsf(s->x[i][l]) * inverse_rms[l];
             s->importance[i][l] = w;
             s->sum_w[l] += w;
             s->sum_wx[l] += w * s->x[i][l];
@@ -172,6 +172,8 @@ BLOCK_INLINE void search(strip *restrict s, grid *restrict best) {
         else
             span_grid(s, starts[i], 0, &tried);
         round_to_grid(s, &tried, &sums);
+        if (i == 0) /* a group of equal weights fits this grid exactly, and cannot be solved for */
+            keep_better(s, &tried, best, least_error);
         solve(s, &sums, &tried);
         keep_better(s, &tried, best, least_error);
     }
