@@ -70,12 +70,17 @@ static slice common_start(slice a, slice b) {
 
 static void learn_turns(study *self) {
     dialect *learned = self->dialect;
+    learned->needs_reasoning =
+        !SAMPLE(self, false, USER("Qask"), ANSWER("Qanswer"), USER("Qagain")).data;
     learned->shows_system = learned->shows_late_system = true;
     const slice early = SAMPLE(self, false, SYSTEM("Qrules"), USER("Qask"));
     const slice late = SAMPLE(self, false, SYSTEM("Qrules"), USER("Qask"), ANSWER("Qanswer"),
                               SYSTEM("Qlate"), USER("Qagain"));
     learned->shows_system = has(early, "Qrules") && has(early, "Qask");
     learned->shows_late_system = has(late, "Qrules") && has(behind(late, "Qanswer"), "Qlate");
+
+    learned->system_needs_question =
+        !has(SAMPLE(self, false, SYSTEM("Qrules"), USER("Qask"), ANSWER("Qanswer")), "Qrules");
 
     const slice fresh = SAMPLE(self, false, USER("Qask"));
     const slice past = SAMPLE(self, false, USER("Qask"), ANSWER("Qanswer"), USER("Qagain"));
@@ -97,7 +102,7 @@ static void learn_reasoning(study *self, slice source) {
     if (!learned->has_reasoning || has(SAMPLE(self, false, USER("Qask"), thought), "Qthought"))
         return;
     learned->reasoning_parts = true;
-    const slice shown = SAMPLE(self, false, USER("Qask"), thought);
+    const slice shown = behind(SAMPLE(self, false, USER("Qask"), thought), "Qask");
     learned->reasoning_parts = slice_starts_with(behind(shown, syntax->opener), SLICE("Qthought"));
 }
 

@@ -16,10 +16,12 @@ typedef struct dialect {
     bool shows_system, shows_late_system;
     bool shows_tools, shows_calls, shows_parallel_calls, shows_results;
 
-    bool string_arguments;  /* and not an object */
-    bool short_ids;         /* of nine letters and digits */
-    bool reasoning_parts;   /* reasoning goes in an array of content parts */
-    bool text_as_reasoning; /* it has no place for text before a call */
+    bool system_needs_question; /* it shows system text only if a user has the last word */
+    bool string_arguments;      /* and not an object */
+    bool short_ids;             /* of nine letters and digits */
+    bool needs_reasoning;       /* in every assistant's message, even if it is empty */
+    bool reasoning_parts;       /* reasoning goes in an array of content parts */
+    bool text_as_reasoning;     /* it has no place for text before a call */
 
     buffer after_user;   /* what follows a user's text both in a new turn and in a past one */
     buffer after_answer; /* what follows an assistant's text */

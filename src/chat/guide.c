@@ -158,6 +158,5 @@ token_guide guide_functions(guide *self) {
 }
 
 stoker_status guide_status(const guide *self, stoker_error *error) {
-    return transcript_failed(&self->heard) ? FAIL_MEMORY(error)
-                                           : STOKER_OK;
+    return transcript_failed(&self->heard) ? FAIL_MEMORY(error) : STOKER_OK;
 }

@@ -170,7 +170,7 @@ static json assistant_message(builder *self, const turn *assistant) {
         json_push(&self->memory, &parts, content_part(self, "thinking", reasoning));
         json_push(&self->memory, &parts, content_part(self, "text", content));
         set(self, &message, "content", parts);
-    } else if (reasoning.string.size) {
+    } else if (reasoning.string.size || form->needs_reasoning) {
         /* Each template reads one of these and ignores the others. */
         set(self, &message, "reasoning_content", reasoning);
         set(self, &message, "reasoning", reasoning);
@@ -193,8 +193,7 @@ static void push_exchange(builder *self, const turn *assistant, size_t result_co
     const size_t step = self->form.shows_calls && !self->form.shows_parallel_calls ? 1 : count;
     size_t first = 0;
     do {
-        json message = first ? message_of(self, "assistant", json_of_string(""))
-                             : assistant_message(self, assistant);
+        json message = assistant_message(self, first ? &(turn){0} : assistant);
         if (count && self->form.shows_calls)
             set(self, &message, "tool_calls", calls_of(self, assistant, first, step));
         json_push(&self->memory, &self->messages, message);

@@ -9,7 +9,7 @@ enum { MAX_CALLS_IN_TURN = 1024 };
 typedef struct arrangement {
     const dialect *form;
     turn_list *turns; /* with room for all that can be added */
-    bool alternate;
+    bool alternate, shows_system;
     bool has_user, awaits_results;
     bool failed;
 } arrangement;
@@ -64,9 +64,8 @@ static turn *user_turn(arrangement *self, bool is_question) {
 }
 
 static turn *system_turn(arrangement *self, bool leading) {
-    const dialect *form = self->form;
     /* A late one stays where it is, since moving it up would change the cached prefix. */
-    if (leading ? !form->shows_system : !form->shows_late_system || self->alternate)
+    if (leading ? !self->shows_system : !self->form->shows_late_system || self->alternate)
         return user_turn(self, false);
     turn *system = last_turn(self, TURN_SYSTEM);
     return system ? system : new_turn(self, TURN_SYSTEM);
@@ -125,6 +124,8 @@ stoker_status turns_arrange(const dialect *form, const stoker_message *messages,
     if (!ARRAY_RESERVE(turns, 2 * count + 3))
         return FAIL_MEMORY(error);
     arrangement self = {.form = form, .turns = turns, .alternate = alternate};
+    const bool asks = count && has_role(&messages[count - 1], "user");
+    self.shows_system = form->shows_system && (asks || !form->system_needs_question);
     size_t at = 0;
     for (; at < count && is_system(&messages[at]); at++)
         append_paragraph(&system_turn(&self, true)->content, messages[at].content);
