@@ -131,11 +131,14 @@ static void choose_for_npu(settings *self) {
     settings_set(self, "NPUW_DEVICES", "NPU");
     settings_set(self, "NPUW_FOLD", "YES");
     settings_set(self, "NPUW_FUNCALL_FOR_ALL", "YES");
+    /* The compiler gets the weights compressed. NPUW's own rewriting of them breaks stacks. */
     settings_set(self, "NPUW_DQ", "YES");
-    if (property_has(self, "SUPPORTED_PROPERTIES", "NPU_COMPILER_DYNAMIC_QUANTIZATION")) {
+    settings_set(self, "NPUW_DQ_FULL", "NO");
+    if (property_has(self, "SUPPORTED_PROPERTIES", "NPU_COMPILER_DYNAMIC_QUANTIZATION"))
         settings_set(self, "NPU_COMPILER_DYNAMIC_QUANTIZATION", "YES");
-        settings_set(self, "NPUW_DQ_FULL", "NO");
-    }
+    /* The squares in a norm overflow f16. */
+    settings_set(self, "NPU_COMPILATION_MODE_PARAMS",
+                 "compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm");
 }
 
 static stoker_status add_user_properties(settings *self, const backend_options *options,

@@ -23,7 +23,12 @@ wire translate_input(translator *self, port_kind kind, element type, dims shape,
 }
 
 void translate_output(translator *self, port_kind kind, element type, dims shape, wire x) {
-    ir_result(self->ir, type == ELEMENT_F32 ? x : ir_convert(self->ir, x, type));
+    if (type != ELEMENT_F32)
+        x = ir_convert(self->ir, x, type);
+    /* NPUW loses track of a result that comes straight from a conversion. */
+    if (type != ELEMENT_F32 && self->rows != ANY_SIZE)
+        x = ir_reshape(self->ir, x, DIMS(1, -1));
+    ir_result(self->ir, x);
     if (!ARRAY_PUSH(&self->program->outputs, (port){kind, self->current, type, shape}))
         self->memory->failed = true;
 }
