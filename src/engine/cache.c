@@ -173,10 +173,11 @@ static void review_snapshots(cache *self, const sequence *owner) {
             const int inside = each->position - own->start;
             if (own->parent == each->page->parent &&
                 common_prefix(own->tokens, each->page->tokens, inside) == inside) {
-                if (each->shared || is_marked(owner, each->position))
+                if (is_marked(owner, each->position) ||
+                    (each->shared && each->position == owner->position))
                     refresh_snapshot(self, each);
                 else
-                    each->superseded = true;
+                    each->superseded = !each->shared;
             }
         }
         superseded += each->superseded;
