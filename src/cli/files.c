@@ -1,4 +1,5 @@
 /* The commands that load no model: pull, quantize, inspect and devices. */
+#include "base/console.h"
 #include "base/json.h"
 #include "cli/cli.h"
 
@@ -49,6 +50,7 @@ static int quantize(invocation *call) {
         return print_usage_error(call, "quantize needs a source, a target and a type");
     const char *source = operands[0];
     stoker_error error;
+    console_catch_interrupts(); /* so that the unfinished file is removed */
     if ((named && invocation_model_path(call, &source, &error) != STOKER_OK) ||
         stoker_quantize(source, operands[count - 2], operands[count - 1], own->threads,
                         &call->model.observer, &error) != STOKER_OK)

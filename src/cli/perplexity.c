@@ -1,5 +1,6 @@
 /* `stoker perplexity`, by llama-perplexity's method and with its figures: the text is cut into
  * chunks of one context, each runs from an empty cache, and its second half is scored. */
+#include "base/console.h"
 #include "cli/cli.h"
 #include "cli/logits_file.h"
 #include "cli/tally.h"
@@ -39,6 +40,7 @@ typedef struct scoring {
 
     file_writer *writer;
     logits_record *record;
+    bool write_failed;
 
     file_map base;
     const uint8_t *next_record;
@@ -88,7 +90,9 @@ static bool score(void *user, size_t index, const float *logits) {
     if (!self->writer)
         return true;
     logits_record_fill(self->record, logits, vocabulary, logits[best], (float)log_total);
-    return file_writer_append(self->writer, self->record, logits_record_size(vocabulary));
+    self->write_failed =
+        !file_writer_append(self->writer, self->record, logits_record_size(vocabulary));
+    return !self->write_failed && !console_take_interrupt();
 }
 
 /* ---- The figures ---- */
@@ -209,8 +213,8 @@ static stoker_status measure(invocation *call, stoker_model *model, slice text, 
     report(&call->model.observer, STOKER_LOG_INFO, "scoring %d chunks of %d tokens",
            self->chunks.count, self->chunks.context);
     stoker_status status = score_chunks(call, model, self, error);
-    /* Only a failed write cancels, and the commit says why. */
-    if (self->writer && (status == STOKER_OK || status == STOKER_CANCELLED)) {
+    /* After a failed write, it is the commit that says why. */
+    if (self->writer && (status == STOKER_OK || self->write_failed)) {
         status = file_writer_commit(self->writer, error);
         self->writer = NULL;
     }
@@ -238,7 +242,10 @@ static stoker_status open_files(invocation *call, buffer *text, scoring *self,
     if (!call->model.context)
         call->model.context = DEFAULT_CONTEXT;
     TRY(read_text(own->file, text, error));
-    return own->base_path ? file_writer_open(own->base_path, 0, &self->writer, error) : STOKER_OK;
+    if (!own->base_path)
+        return STOKER_OK;
+    console_catch_interrupts(); /* so that the unfinished file is removed */
+    return file_writer_open(own->base_path, 0, &self->writer, error);
 }
 
 static int run(invocation *call) {

@@ -139,7 +139,7 @@ static void observe_line(void *user, stoker_log_level level, const char *line) {
 static bool observe_progress(void *user, const char *task, uint64_t done, uint64_t total) {
     if (*(const stoker_log_level *)user < STOKER_LOG_WARNING)
         progress_show(task, done, total);
-    return true;
+    return !console_take_interrupt();
 }
 
 stoker_observer terminal_observer(stoker_log_level level) {

@@ -93,12 +93,13 @@ static floats load(const float *values) {
     return loaded;
 }
 
-/* Compilers turn this form into one instruction. */
 static floats larger(floats a, floats b) {
-    floats result;
-    for (int lane = 0; lane < LANES; lane++)
-        result[lane] = a[lane] > b[lane] ? a[lane] : b[lane];
-    return result;
+#ifdef __SSE__
+    return __builtin_ia32_maxps(a, b);
+#else
+    const lane_bits first = a > b;
+    return (floats)(((lane_bits)a & first) | ((lane_bits)b & ~first));
+#endif
 }
 
 static const float *block_of(const sampler *self, const float *logits, int block) {
@@ -121,7 +122,8 @@ static bool scan(sampler *self, const float *logits) {
             total += a + b;
         }
         sum += total;
-        self->block_peaks[block] = MAX(MAX(high[0], high[1]), MAX(high[2], high[3]));
+        high = larger(high, (floats){high[2], high[3], high[0], high[1]});
+        self->block_peaks[block] = MAX(high[0], high[1]);
         peak = MAX(peak, self->block_peaks[block]);
     }
     self->peak = peak;
@@ -196,17 +198,16 @@ static int32_t draw_by_mass(sampler *self, const float *logits, weighting by, ui
 static int32_t draw_from_all(sampler *self, const float *logits, const stoker_sampling *settings,
                              uint64_t *random) {
     float lowest = self->peak + logf(settings->min_p);
-    const double nucleus =
-        settings->top_p < 1
-            ? settings->top_p * total_mass(self, logits, weighting_of(self, -FLT_MAX, 1))
-            : 0;
+    double total = 0; /* only a token other than the peak needs it */
     for (;;) {
         const int32_t token =
             draw_by_mass(self, logits, weighting_of(self, lowest, settings->temperature), random);
         if (settings->top_p >= 1 || logits[token] == self->peak)
             return token;
+        if (total == 0)
+            total = total_mass(self, logits, weighting_of(self, -FLT_MAX, 1));
         lowest = nextafterf(logits[token], INFINITY);
-        if (total_mass(self, logits, weighting_of(self, lowest, 1)) < nucleus)
+        if (total_mass(self, logits, weighting_of(self, lowest, 1)) < settings->top_p * total)
             return token;
     }
 }

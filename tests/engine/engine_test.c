@@ -9,20 +9,20 @@ static const int32_t greeting[] = {1, 2, 3, 4, 5};
 
 typedef struct running_engine {
     fake_model model;
-    engine *runner;
+    engine *tested;
 } running_engine;
 
 static engine *start(running_engine *self, int kind, stoker_model_options options) {
     stoker_error error;
     assert_ok(fake_plan(&self->model, kind, options, false, &error));
-    assert_ok(engine_create(&self->model.plan, &self->runner, &error));
-    return self->runner;
+    assert_ok(engine_create(&self->model.plan, &self->tested, &error));
+    return self->tested;
 }
 
-static engine_job *submit(engine *runner, engine_request request) {
+static engine_job *submit(engine *tested, engine_request request) {
     stoker_error error;
     engine_job *job = NULL;
-    assert_ok(engine_submit(runner, &request, &job, &error));
+    assert_ok(engine_submit(tested, &request, &job, &error));
     return job;
 }
 
@@ -39,10 +39,10 @@ static stoker_status drain(engine_job *job, int32_t *tokens, stoker_event *last,
     return status;
 }
 
-static stoker_status greet(engine *runner, stoker_error *error) {
+static stoker_status greet(engine *tested, stoker_error *error) {
     int32_t tokens[8] = {1, 2, 3, 4, 5};
     stoker_event last;
-    TRY(drain(submit(runner, greedy_request(greeting, 5, 3)), tokens, &last, error));
+    TRY(drain(submit(tested, greedy_request(greeting, 5, 3)), tokens, &last, error));
     for (int i = 5; i < 8; i++)
         assert_int_equal(tokens[i], fake_next_token(FAKE_MIXED, tokens, i));
     return STOKER_OK;
@@ -100,21 +100,21 @@ static void wrong_requests_are_refused_at_once(void **state) {
     (void)state;
     stoker_error error;
     running_engine own;
-    engine *runner = start(&own, FAKE_DENSE, (stoker_model_options){.context = 4});
+    engine *tested = start(&own, FAKE_DENSE, (stoker_model_options){.context = 4});
     engine_job *job;
     engine_request request = greedy_request(greeting, 5, 0);
-    assert_fails(engine_submit(runner, &request, &job, &error), STOKER_OVERFLOW,
+    assert_fails(engine_submit(tested, &request, &job, &error), STOKER_OVERFLOW,
                  "request (5 tokens) exceeds the available context size (4 tokens)");
     request.token_count = 4;
-    assert_fails(engine_submit(runner, &request, &job, &error), STOKER_OVERFLOW, "a reply too");
+    assert_fails(engine_submit(tested, &request, &job, &error), STOKER_OVERFLOW, "a reply too");
     request.token_count = 0;
-    assert_fails(engine_submit(runner, &request, &job, &error), STOKER_INVALID, "empty");
+    assert_fails(engine_submit(tested, &request, &job, &error), STOKER_INVALID, "empty");
     request = greedy_request((int32_t[]){FAKE_VOCABULARY}, 1, 0);
-    assert_fails(engine_submit(runner, &request, &job, &error), STOKER_INVALID, "token 97");
+    assert_fails(engine_submit(tested, &request, &job, &error), STOKER_INVALID, "token 97");
     request = greedy_request(greeting, 1, 0);
     request.sampling.temperature = NAN;
-    assert_fails(engine_submit(runner, &request, &job, &error), STOKER_INVALID, "temperature");
-    engine_free(runner);
+    assert_fails(engine_submit(tested, &request, &job, &error), STOKER_INVALID, "temperature");
+    engine_free(tested);
     assert_int_equal(fake.steps, 0);
 }
 
@@ -122,7 +122,7 @@ static void each_ending_has_its_reason(void **state) {
     (void)state;
     stoker_error error;
     running_engine own;
-    engine *runner = start(&own, FAKE_DENSE, (stoker_model_options){.context = 12});
+    engine *tested = start(&own, FAKE_DENSE, (stoker_model_options){.context = 12});
     const int32_t first = fake_next_token(FAKE_DENSE, greeting, 5);
     const struct {
         int max_tokens, end_tokens, generated;
@@ -137,42 +137,42 @@ static void each_ending_has_its_reason(void **state) {
         request.end_tokens = &first;
         request.end_token_count = (size_t)cases[i].end_tokens;
         stoker_event last;
-        assert_ok(drain(submit(runner, request), NULL, &last, &error));
+        assert_ok(drain(submit(tested, request), NULL, &last, &error));
         assert_int_equal(last.finish, cases[i].finish);
         assert_int_equal(last.usage.generated_tokens, cases[i].generated);
         assert_int_equal(last.usage.read_tokens, 5);
     }
-    const stoker_model_stats stats = engine_get_stats(runner);
+    const stoker_model_stats stats = engine_get_stats(tested);
     assert_int_equal(stats.prompt_tokens, 5 * COUNT_OF(cases));
     assert_int_equal(stats.generated_tokens, 25);
     assert_int_equal(stats.running + stats.waiting + stats.cache_active, 0);
-    engine_free(runner);
+    engine_free(tested);
 }
 
 static void the_queue_is_bounded_and_a_cancel_does_not_wait(void **state) {
     (void)state;
     stoker_error error;
     running_engine own;
-    engine *runner = start(&own, FAKE_MIXED, (stoker_model_options){.parallel = 1});
+    engine *tested = start(&own, FAKE_MIXED, (stoker_model_options){.parallel = 1});
     const engine_request request = greedy_request(greeting, 5, 0);
     engine_job *jobs[1 + MAX_WAITING_JOBS], *refused;
     fake.hold_steps = true;
     for (size_t i = 0; i < COUNT_OF(jobs); i++) {
-        jobs[i] = submit(runner, request);
+        jobs[i] = submit(tested, request);
         wait_for_a_step();
     }
-    assert_fails(engine_submit(runner, &request, &refused, &error), STOKER_BUSY, "queue is full");
+    assert_fails(engine_submit(tested, &request, &refused, &error), STOKER_BUSY, "queue is full");
     stoker_event event;
     assert_ok(engine_job_next(jobs[1], 1, &event, &error));
     assert_int_equal(event.type, STOKER_EVENT_NONE);
     for (size_t i = 0; i < COUNT_OF(jobs); i++)
         engine_job_free(jobs[i]);
     fake.hold_steps = false;
-    while (engine_get_stats(runner).waiting)
+    while (engine_get_stats(tested).waiting)
         clock_sleep(0.002);
     assert_int_equal(fake.steps, 1);
-    assert_ok(greet(runner, &error));
-    engine_free(runner);
+    assert_ok(greet(tested, &error));
+    engine_free(tested);
 }
 
 typedef struct visits {
@@ -192,21 +192,21 @@ static void an_evaluation_sees_each_position_once(void **state) {
     (void)state;
     stoker_error error;
     running_engine own;
-    engine *runner = start(&own, FAKE_MIXED, (stoker_model_options){.context = 700});
+    engine *tested = start(&own, FAKE_MIXED, (stoker_model_options){.context = 700});
     int32_t tokens[700];
     fill_random(tokens, 700, &(uint64_t){1});
     visits seen = {tokens, 130, SIZE_MAX};
-    assert_ok(engine_evaluate(runner, tokens, 700, 130, visit, &seen, &error));
+    assert_ok(engine_evaluate(tested, tokens, 700, 130, visit, &seen, &error));
     assert_int_equal(seen.next, 700);
     seen = (visits){tokens, 0, 9};
-    assert_fails(engine_evaluate(runner, tokens, 700, 0, visit, &seen, &error), STOKER_CANCELLED,
+    assert_fails(engine_evaluate(tested, tokens, 700, 0, visit, &seen, &error), STOKER_CANCELLED,
                  "cancelled");
     assert_int_equal(seen.next, 10);
-    engine_free(runner);
+    engine_free(tested);
 }
 
 typedef struct client {
-    engine *runner;
+    engine *tested;
     uint64_t seed;
     int wrong;
 } client;
@@ -219,15 +219,15 @@ static void *converse(void *argument) {
         const engine_request request = greedy_request(tokens, count, 20);
         engine_job *job, *dropped;
         stoker_event last;
-        if (engine_submit(self->runner, &request, &dropped, NULL) != STOKER_OK ||
-            engine_submit(self->runner, &request, &job, NULL) != STOKER_OK)
+        if (engine_submit(self->tested, &request, &dropped, NULL) != STOKER_OK ||
+            engine_submit(self->tested, &request, &job, NULL) != STOKER_OK)
             return self;
         engine_job_free(dropped);
         self->wrong += drain(job, tokens, &last, NULL) != STOKER_OK;
         for (int i = count; i < count + 20; i++)
             self->wrong += tokens[i] != fake_next_token(FAKE_MIXED, tokens, i);
     }
-    self->runner = NULL;
+    self->tested = NULL;
     return self;
 }
 
@@ -235,18 +235,18 @@ static void many_threads_get_their_own_replies(void **state) {
     (void)state;
     stoker_error error;
     running_engine own;
-    engine *runner = start(&own, FAKE_MIXED, (stoker_model_options){.context = 600, .parallel = 4});
+    engine *tested = start(&own, FAKE_MIXED, (stoker_model_options){.context = 600, .parallel = 4});
     client clients[12];
     thread threads[COUNT_OF(clients)];
     for (size_t i = 0; i < COUNT_OF(clients); i++) {
-        clients[i] = (client){runner, i / 2};
+        clients[i] = (client){tested, i / 2};
         assert_ok(thread_start(&threads[i], converse, &clients[i], &error));
     }
     for (size_t i = 0; i < COUNT_OF(clients); i++)
         thread_join(threads[i]);
-    engine_free(runner);
+    engine_free(tested);
     for (size_t i = 0; i < COUNT_OF(clients); i++)
-        assert_true(!clients[i].runner && !clients[i].wrong);
+        assert_true(!clients[i].tested && !clients[i].wrong);
 }
 
 /* ---- Faults ---- */
@@ -255,38 +255,38 @@ static void a_lost_device_fails_its_jobs_and_then_works_again(void **state) {
     (void)state;
     stoker_error error;
     running_engine own;
-    engine *runner = start(&own, FAKE_MIXED, (stoker_model_options){0});
+    engine *tested = start(&own, FAKE_MIXED, (stoker_model_options){0});
     fake.step_failure = STOKER_DEVICE;
     fake.failing_step = 4;
     fake.fail_loads = fake.hold_steps = true;
-    engine_job *first = submit(runner, greedy_request(greeting, 5, 0));
-    engine_job *second = submit(runner, greedy_request(greeting + 1, 4, 0));
+    engine_job *first = submit(tested, greedy_request(greeting, 5, 0));
+    engine_job *second = submit(tested, greedy_request(greeting + 1, 4, 0));
     fake.hold_steps = false;
     stoker_event last;
     assert_fails(drain(first, NULL, &last, &error), STOKER_DEVICE, "was lost");
     assert_fails(drain(second, NULL, &last, &error), STOKER_DEVICE, "was lost");
-    assert_false(engine_get_stats(runner).healthy);
-    assert_fails(greet(runner, &error), STOKER_DEVICE, "is gone");
-    assert_false(engine_get_stats(runner).healthy);
+    assert_false(engine_get_stats(tested).healthy);
+    assert_fails(greet(tested, &error), STOKER_DEVICE, "is gone");
+    assert_false(engine_get_stats(tested).healthy);
     fake.fail_loads = false;
-    assert_ok(greet(runner, &error));
-    assert_true(engine_get_stats(runner).healthy);
-    engine_free(runner);
+    assert_ok(greet(tested, &error));
+    assert_true(engine_get_stats(tested).healthy);
+    engine_free(tested);
 }
 
 static void health_returns_without_a_request(void **state) {
     (void)state;
     stoker_error error;
     running_engine own;
-    engine *runner = start(&own, FAKE_MIXED, (stoker_model_options){0});
-    assert_ok(greet(runner, &error));
+    engine *tested = start(&own, FAKE_MIXED, (stoker_model_options){0});
+    assert_ok(greet(tested, &error));
     fake.fail_copies = true;
-    assert_fails(greet(runner, &error), STOKER_DEVICE, "copy failed");
-    for (int i = 0; i < 6000 && !engine_get_stats(runner).healthy; i++)
+    assert_fails(greet(tested, &error), STOKER_DEVICE, "copy failed");
+    for (int i = 0; i < 6000 && !engine_get_stats(tested).healthy; i++)
         clock_sleep(0.05);
-    assert_true(engine_get_stats(runner).healthy);
-    assert_int_equal(engine_get_stats(runner).cache_kept, 0);
-    engine_free(runner);
+    assert_true(engine_get_stats(tested).healthy);
+    assert_int_equal(engine_get_stats(tested).cache_kept, 0);
+    engine_free(tested);
 }
 
 static void other_failures_leave_nothing_wrong_behind(void **state) {
@@ -294,15 +294,15 @@ static void other_failures_leave_nothing_wrong_behind(void **state) {
     stoker_error error;
     for (int failing = 2; failing <= 3; failing++) {
         running_engine own;
-        engine *runner = start(&own, FAKE_MIXED, (stoker_model_options){0});
+        engine *tested = start(&own, FAKE_MIXED, (stoker_model_options){0});
         fake.failing_step = failing;
-        assert_fails(greet(runner, &error), STOKER_DEVICE, "not a number");
+        assert_fails(greet(tested, &error), STOKER_DEVICE, "not a number");
         fake.failing_step = fake.steps + failing;
         fake.step_failure = STOKER_NO_MEMORY;
-        assert_fails(greet(runner, &error), STOKER_NO_MEMORY, "was lost");
-        assert_ok(greet(runner, &error));
+        assert_fails(greet(tested, &error), STOKER_NO_MEMORY, "was lost");
+        assert_ok(greet(tested, &error));
         assert_int_equal(fake.loads, 2);
-        engine_free(runner);
+        engine_free(tested);
     }
 }
 

@@ -186,8 +186,15 @@ static void free_runner(runner *loaded) {
 
 stoker_status fake_plan(fake_model *model, int kind, stoker_model_options options, bool pageable,
                         stoker_error *error) {
-    static const backend fake_backend = {"fake", NULL,      check,      load,
-                                         run,    copy_page, copy_state, free_runner};
+    static const backend fake_backend = {
+        .name = "fake",
+        .check = check,
+        .load = load,
+        .run = run,
+        .copy_page = copy_page,
+        .copy_state = copy_state,
+        .free = free_runner,
+    };
     static const device target = {&fake_backend, "fake", .kind = DEVICE_DISCRETE_GPU,
                                   .memory_free = 16000 * FAKE_UNIT};
     current = &fake_kinds[kind];
