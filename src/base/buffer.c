@@ -87,6 +87,11 @@ void buffer_printf(buffer *out, const char *format, ...) {
     va_end(arguments);
 }
 
+void buffer_append_hex(buffer *out, const void *data, size_t size) {
+    for (size_t i = 0; i < size; i++)
+        buffer_printf(out, "%02x", ((const unsigned char *)data)[i]);
+}
+
 void buffer_truncate(buffer *out, size_t size) {
     if (size < out->size) {
         out->size = size;

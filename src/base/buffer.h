@@ -20,6 +20,8 @@ void buffer_append_slice(buffer *out, slice text);
 void buffer_append_string(buffer *out, const char *string);
 void buffer_append_char(buffer *out, char byte);
 void buffer_append_codepoint(buffer *out, int32_t codepoint);
+/* Two lower-case digits a byte. */
+void buffer_append_hex(buffer *out, const void *data, size_t size);
 /* Writes U+FFFD for whatever is not UTF-8. */
 void buffer_append_utf8(buffer *out, slice text);
 void buffer_printf(buffer *out, const char *format, ...) PRINTF_LIKE(2, 3);

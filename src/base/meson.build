@@ -10,6 +10,8 @@ library_sources += files(
   'partial_file.c',
   'paths.c',
   'slice.c',
+  'socket.c',
+  'termination.c',
   'thread.c',
   'thread_pool.c',
 )

@@ -99,6 +99,11 @@ stoker_status answer_request(const invocation *call, stoker_model *model,
                              const stoker_request *request, answer *given, stoker_error *error);
 void answer_free(answer *given);
 
+/* ---- serve.c ---- */
+
+/* What the server calls the model of -m or -hf. NULL if memory runs out. */
+const char *served_model_name(invocation *call);
+
 /* ---- terminal.c: messages on standard error, from any thread ---- */
 
 /* Log lines from `level` up, and a progress bar if standard error is a terminal. */

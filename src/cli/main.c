@@ -5,8 +5,9 @@
 #include <stdlib.h>
 
 static const command *const commands[] = {
-    &run_command,  &chat_command,     &bench_command,   &perplexity_command, &tokenize_command,
-    &pull_command, &quantize_command, &inspect_command, &devices_command,
+    &run_command,      &chat_command,       &serve_command,    &agent_command,
+    &bench_command,    &perplexity_command, &tokenize_command, &pull_command,
+    &quantize_command, &inspect_command,    &devices_command,
 };
 
 enum { MAX_TABLES = 6 };

@@ -1,4 +1,5 @@
 program_sources += files(
+  'agent.c',
   'answer.c',
   'bench.c',
   'bench_report.c',
@@ -10,6 +11,7 @@ program_sources += files(
   'options.c',
   'perplexity.c',
   'run.c',
+  'serve.c',
   'settings.c',
   'terminal.c',
   'tokenize.c',
