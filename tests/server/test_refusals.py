@@ -1,0 +1,158 @@
+"""Who may call, and what bad input and the limits are answered with."""
+
+import http.client
+import json
+import subprocess
+
+import pytest
+from server.support import CHAT, GREETING, usage, user
+
+HELLO = {"messages": user("Hi")}
+# For each protocol: a route, and the message of an error in its shape.
+SHAPES = {
+    CHAT: lambda body: body["error"]["message"] if "param" in body["error"] else None,
+    "/v1/responses": lambda body: body["error"]["message"],
+    "/v1/messages": lambda body: body["error"]["message"] if body["type"] == "error" else None,
+    "/api/chat": lambda body: body["error"] + "",
+    "/completion": lambda body: body["error"]["message"] if body["error"]["code"] >= 400 else None,
+}
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://foreign.example"},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Host": "foreign.example"},
+        {"Host": "localhost.foreign.example"},
+        {"Host": "127.0.0.1.foreign.example"},
+        {"Host": "foreign.example", "Origin": "http://foreign.example"},
+        {"Sec-Fetch-Site": "cross-site"},
+    ],
+    ids=str,
+)
+def test_a_foreign_page_or_host_is_refused(server, headers):
+    for answer in (server.request(CHAT, HELLO, headers), server.request("/props", None, headers)):
+        assert answer.status == 403
+        assert "Access-Control-Allow-Origin" not in answer.headers
+
+
+def test_local_clients_and_its_own_page_are_served(server):
+    for host in (f"localhost:{server.port}", f"[::1]:{server.port}", "127.0.0.1"):
+        assert server.request(CHAT, HELLO, {"Host": host}).status == 200
+    assert server.request(CHAT, HELLO, {"Origin": server.url}).status == 200
+
+
+def test_an_origin_and_a_host_can_be_allowed(serve, scripted):
+    origin = "https://app.example"
+    server = serve("-m", scripted, "--cors", origin, "--allow-host", "laptop.example")
+    asking = {"Origin": origin, "Access-Control-Request-Headers": "authorization"}
+    preflight = server.request(CHAT, None, asking, "OPTIONS")
+    assert (preflight.status, preflight.headers["Access-Control-Allow-Origin"]) == (200, origin)
+    assert preflight.headers["Access-Control-Allow-Headers"] == "authorization"
+    assert server.request(CHAT, HELLO, {"Origin": origin, "Host": "laptop.example"}).status == 200
+    assert server.request(CHAT, HELLO, {"Origin": f"{origin}.example"}).status == 403
+
+
+def test_keys_guard_the_routes_and_share_no_cache(serve, scripted, tmp_path):
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfthird\r\n\r\n# a comment\r\n")
+    server = serve("-m", scripted, "--api-key", "first,second", "--api-key-file", tmp_path / "keys")
+    for wrong in ("", "Bearer ", "Bearer firs", "Bearer first,second", "Bearer # a comment"):
+        assert server.request(CHAT, HELLO, {"Authorization": wrong}).status == 401
+    assert {server.request(path).status for path in ("/metrics", "/props", "/api/tags")} == {401}
+    assert "scripted" not in server.request("/").text
+    secret = {"messages": user("A secret. " * 30)}
+    assert usage(server, secret, {"Authorization": "Bearer first"})[1] == 0
+    assert usage(server, secret, {"Authorization": "Bearer third"})[1] == 0
+    assert usage(server, secret, {"X-Api-Key": "first"})[1] > 250
+    assert "first" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--host", "0.0.0.0"], "give --api-key"), (["--api-key", ""], "holds no API key")],
+)
+def test_it_does_not_start_open_by_accident(stoker, scripted, flags, words):
+    command = [stoker, "serve", "-m", scripted, "--port", "0", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1 and words in result.stderr
+
+
+def test_a_port_in_use_is_named(stoker, scripted, server):
+    command = [stoker, "serve", "-m", scripted, "--port", str(server.port)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1 and f"port {server.port}: Address already" in result.stderr
+
+
+@pytest.mark.parametrize("path", SHAPES)
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        (b"", 400, "invalid JSON"),
+        (b'{"messages": [', 400, "invalid JSON at byte"),
+        (b"[]", 400, "must be a JSON object"),
+        (b"[" * 200 + b"]" * 200, 400, "nested more than 128 deep"),
+        (b" " * ((16 << 20) + 1), 413, "limit of 16 MiB"),
+    ],
+    ids=["empty", "cut", "array", "deep", "large"],
+)
+def test_a_bad_body_gets_the_protocols_own_error(server, path, body, status, words):
+    answer = server.request(path, body)
+    assert answer.status == status and words in SHAPES[path](answer.json)
+
+
+def test_a_body_without_a_length_has_the_same_limit(server):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    for megabytes, status in ((17, 413), (15, 200)):
+        pieces = [json.dumps(HELLO).encode(), *[b" " * (1 << 20)] * megabytes]
+        connection.request("POST", CHAT, iter(pieces))
+        with connection.getresponse() as response:
+            assert (response.status, bool(response.read())) == (status, True)
+    connection.close()
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+UNSUPPORTED = {"type": "json_schema", "json_schema": {"schema": {"not": {"type": "string"}}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"messages": None}, '"messages" is required'),
+        ({"messages": []}, "no messages"),
+        ({"messages": [7]}, '"role" must be'),
+        ({"messages": user(7)}, '"content" must be'),
+        ({"messages": user([IMAGE])}, "only text"),
+        ({"temperature": "hot"}, '"temperature" must be a number'),
+        ({"top_p": 2}, '"top_p" must be a number from 0 to 1'),
+        ({"max_tokens": 1.5}, '"max_tokens" must be a whole number'),
+        ({"n": 65}, '"n" must be a whole number from 1 to 64'),
+        ({"stop": [1]}, '"stop" must be'),
+        ({"stream": "yes"}, '"stream" must be true or false'),
+        ({"logit_bias": {"999999": 1}}, "a token must be"),
+        ({"tool_choice": "often"}, '"tool_choice" must be'),
+        ({"response_format": {"type": "yaml"}}, "response format"),
+        ({"response_format": UNSUPPORTED}, "not"),
+        ({"grammar": "root ::= missing"}, "missing"),
+    ],
+    ids=str,
+)
+def test_a_bad_field_is_named_before_the_stream_begins(server, fields, words):
+    answer = server.request(CHAT, HELLO | {"stream": True} | fields)
+    assert answer.status == 400 and words in answer.json["error"]["message"]
+
+
+def test_unknown_routes_and_methods(server):
+    assert server.request("/v1/embeddings", {}).status == 404
+    assert isinstance(server.request("/api/pull", {}).json["error"], str)
+    wrong = server.request(CHAT)
+    assert (wrong.status, wrong.headers["Allow"]) == (405, "POST")
+
+
+def test_a_setting_without_effect_is_reported(server):
+    answer = server.request(CHAT, HELLO | {"mirostat": 2, "a\r\nb: c": 1, "user": "me"})
+    assert answer.json["choices"][0]["message"]["content"] == GREETING
+    assert answer.headers["Stoker-Ignored"] == "mirostat, a__b__c"
+    assert server.log.splitlines()[-1].endswith("ignored: mirostat, a__b__c")
+    assert "Stoker-Ignored" not in server.request(CHAT, HELLO).headers
