@@ -108,7 +108,7 @@ static value feed_forward_layer(builder *b, value x) {
     const activation routed_act = clamped_silu(b, "swiglu_clamp_exp");
     const activation shared_act = clamped_silu(b, "swiglu_clamp_shexp");
     if (b->layer < key_integer(b, "leading_dense_block_count", 0, b->layer_count - 1, REQUIRED))
-        return project_back(b, gated_hidden(b, x, before, shared_act), "ffn_down", x);
+        return project_back(b, gated_hidden(b, x, before, SILU), "ffn_down", x);
 
     experts_op experts = read_experts(b, x, before, routed_act);
     const matrix router = read_matrix(b, "ffn_gate_inp", b->width, experts.gate.count);
@@ -134,4 +134,151 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1);
 }
 
-const family bailingmoe3_family = {.name = "bailingmoe3", .build = build};
+/* Where a key has two rules, the second name is the one that transformers saves. */
+static const config_rule config_rules[] = {
+    {"model_max_length", AS_COUNT, "context_length"},
+    {"head_dim", NEEDED_COUNT, "kda.head_dim"},
+    {"linear_head_dim", AS_COUNT, "kda.head_dim"},
+    {"short_conv_kernel_size", NEEDED_COUNT, "ssm.conv_kernel"},
+    {"kda_lower_bound", AS_NUMBER, "kda.gate_lower_bound"},
+    {"kda_safe_gate", MUST_BE, .number = true},
+    {"no_kda_lora", MUST_BE, .number = true},
+    {"q_lora_rank", AS_COUNT, "attention.q_lora_rank"},
+    {"kv_lora_rank", NEEDED_COUNT, "attention.kv_lora_rank"},
+    {"qk_rope_head_dim", NEEDED_COUNT, "rope.dimension_count"},
+    {"v_head_dim", NEEDED_COUNT, "attention.value_length_mla"},
+    {"rope_interleave", MUST_BE, .number = true},
+    {"first_k_dense_replace", AS_COUNT, "leading_dense_block_count"},
+    {"num_experts", NEEDED_COUNT, "expert_count"},
+    {"num_experts_per_tok", NEEDED_COUNT, "expert_used_count"},
+    {"num_experts_per_token", AS_COUNT, "expert_used_count"},
+    {"n_group", AS_COUNT, "expert_group_count"},
+    {"num_expert_group", AS_COUNT, "expert_group_count"},
+    {"topk_group", AS_COUNT, "expert_group_used_count"},
+    {"norm_topk_prob", AS_FLAG, "expert_weights_norm"},
+    {"moe_renormalize", AS_FLAG, "expert_weights_norm"},
+    {"routed_scaling_factor", AS_NUMBER, "expert_weights_scale"},
+    {"moe_intermediate_size", NEEDED_COUNT, "expert_feed_forward_length"},
+    {"moe_shared_expert_intermediate_size", AS_COUNT, "expert_shared_feed_forward_length"},
+    {"num_shared_experts", AS_COUNT, "expert_shared_count"},
+    {"num_shared_experts", DEFAULTS_TO, .number = 1},
+    {"rope_theta", DEFAULTS_TO, .number = 6e6},
+    {0},
+};
+
+static void import_limits(importer *in, const char *name, const char *key) {
+    const json *list = config_member(in, name);
+    float *limits = list ? set_array(in, key, META_F32, in->layer_count) : NULL;
+    for (int i = 0; limits && i < in->layer_count; i++)
+        limits[i] = (float)json_as_number(in, json_at(list, (size_t)i), name, 0);
+}
+
+static void import_keys(importer *in) {
+    const int latent = MIN(imported_count(in, "attention.kv_lora_rank"), MAX_WIDTH);
+    const int plain = config_count(in, "qk_nope_head_dim", 0);
+    const int turned = imported_count(in, "rope.dimension_count");
+    set_count(in, "attention.key_length", latent + turned);
+    set_count(in, "attention.key_length_mla", MIN(plain, MAX_WIDTH) + turned);
+
+    const bool is_softmax = slice_is(json_slice(config_member(in, "score_function")), "softmax");
+    set_count(in, "expert_gating_func", is_softmax ? GATING_SOFTMAX : GATING_SIGMOID);
+    import_limits(in, "expert_swiglu_limit_list", "swiglu_clamp_exp");
+    import_limits(in, "share_expert_swiglu_limit_list", "swiglu_clamp_shexp");
+
+    /* Without a list of types, the layers after the last whole group attend too. */
+    const int group = MAX(config_count(in, "layer_group_size", 1), 1);
+    const int grouped =
+        in->layer_count - (config_member(in, "layer_types") ? 0 : in->layer_count % group);
+    const bool *recurrent = layers_of_type(in, "linear_attention", group);
+    int32_t *kv_heads = set_array(in, "attention.head_count_kv", META_I32, in->layer_count);
+    for (int i = 0; recurrent && kv_heads && i < in->layer_count; i++)
+        kv_heads[i] = !recurrent[i] || i >= grouped;
+}
+
+static void keep_kernel(importer *in, tensor *changed) {
+    as_kernel(in, changed);
+    changed->dims = 3;
+    changed->shape[2] *= changed->shape[1];
+    changed->shape[1] = 1;
+}
+
+static void as_rates(importer *in, tensor *changed) {
+    float *rates = own_weights(in, changed);
+    const int64_t count = changed->shape[0] * tensor_row_count(changed);
+    for (int64_t i = 0; rates && i < count; i++)
+        rates[i] = expf(rates[i]);
+    *changed = (tensor){changed->name, TYPE_F32, 2, {1, count}, .data = (const uint8_t *)rates};
+}
+
+/* Both kinds of layer have a g_proj; attention's has one row for each head. */
+static void name_gate(importer *in, tensor *changed) {
+    if (changed->shape[1] == in->heads)
+        changed->name = arena_printf(&in->file->memory, "blk.%d.attn_gate.weight", in->layer);
+}
+
+/* For each head, kv_b_proj has the rows of its key and then those of its value. */
+static void split_heads(importer *in, tensor *changed, bool keys) {
+    const int value_rows = imported_count(in, "attention.value_length_mla");
+    const int key_rows =
+        imported_count(in, "attention.key_length_mla") - imported_count(in, "rope.dimension_count");
+    const int rows = keys ? key_rows : value_rows;
+    const int64_t period = (int64_t)key_rows + value_rows;
+    if (changed->dims != 2 || changed->shape[1] != in->heads * period || key_rows == 0) {
+        import_fail(in, STOKER_INVALID, "the tensor %s does not suit the heads of config.json",
+                    changed->name);
+        return;
+    }
+    select_outputs(in, changed,
+                   (selection){new_order(in, keys ? 0 : key_rows, rows), rows, period, 1});
+    changed->dims = 3;
+    changed->shape[1] = rows;
+    changed->shape[2] = in->heads;
+}
+
+static void keep_keys(importer *in, tensor *changed) {
+    split_heads(in, changed, true);
+    tensor_transpose(&in->file->memory, changed);
+}
+
+static void keep_values(importer *in, tensor *changed) {
+    split_heads(in, changed, false);
+}
+
+static const tensor_rule tensor_rules[] = {
+    {"word_embeddings", "token_embd"},
+    {"attention.q_proj", "attn_q"},
+    {"attention.k_proj", "attn_k"},
+    {"attention.v_proj", "attn_v"},
+    {"attention.q_conv1d", "ssm_conv1d_q", keep_kernel},
+    {"attention.k_conv1d", "ssm_conv1d_k", keep_kernel},
+    {"attention.v_conv1d", "ssm_conv1d_v", keep_kernel},
+    {"attention.f_proj", "ssm_f_a"},
+    {"attention.b_proj", "ssm_beta"},
+    {"attention.g_proj", "ssm_g_a", name_gate},
+    {"attention.A_log", "ssm_a", as_rates},
+    {"attention.dt_bias", "ssm_dt.bias"},
+    {"attention.o_norm", "ssm_norm"},
+    {"attention.o_proj", "attn_output"},
+    {"attention.q_a_proj", "attn_q_a"},
+    {"attention.q_a_layernorm", "attn_q_a_norm"},
+    {"attention.q_b_proj", "attn_q_b"},
+    {"attention.kv_a_proj_with_mqa", "attn_kv_a_mqa"},
+    {"attention.kv_a_layernorm", "attn_kv_a_norm"},
+    {"attention.kv_b_proj", "attn_k_b", keep_keys},
+    {"attention.kv_b_proj", "attn_v_b", keep_values},
+    {"attention.dense", "attn_output"},
+    {"mlp.gate.expert_bias", "exp_probs_b.bias"},
+    {"mlp.shared_experts.gate_proj", "ffn_gate_shexp"},
+    {"mlp.shared_experts.up_proj", "ffn_up_shexp"},
+    {"mlp.shared_experts.down_proj", "ffn_down_shexp"},
+    {0},
+};
+
+const family bailingmoe3_family = {
+    .name = "bailingmoe3",
+    .build = build,
+    .checkpoint = {.classes = {"BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"},
+                   .config = config_rules,
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};

@@ -3,9 +3,6 @@
 
 #include <math.h>
 
-/* GGUF's numbers for expert_gating_func. The last is softmax after top-k. */
-enum { GATING_SOFTMAX = 1, GATING_SIGMOID = 2, GATING_SOFTMAX_WEIGHT = 3 };
-
 value embed_from(builder *b, const char *name, int width, float scale) {
     matrix table = read_matrix(b, name, width, b->graph->vocabulary);
     if (table.bias)

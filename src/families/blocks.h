@@ -62,6 +62,9 @@ value feed_forward(builder *b, value x, const char *norm_name);
 /* gated_product for the expert that every token uses. */
 value shared_expert_hidden(builder *b, value x, norm before, activation act, int default_size);
 
+/* GGUF's numbers for expert_gating_func. The last is softmax after top-k. */
+enum { GATING_SOFTMAX = 1, GATING_SIGMOID = 2, GATING_SOFTMAX_WEIGHT = 3 };
+
 /* The weights and the routing, by default softmax, top-k and normalise. The caller adds the
  * router's logits and a residual. */
 experts_op read_experts(builder *b, value x, norm before, activation act);

@@ -2,16 +2,56 @@
 #include "families/family.h"
 
 #include "families/definition.h"
+#include "families/import.h"
+#include "format/safetensors.h"
 
-static const family *const families[] = {
+const family *const families[] = {
     &llama_family,         &minicpm_family,  &mistral3_family,    &qwen2_family,
     &qwen3_family,         &qwen3moe_family, &qwen35_family,      &qwen35moe_family,
     &hunyuan_dense_family, &phi3_family,     &lfm2_family,        &gpt_oss_family,
-    &gemma3_family,        &gemma4_family,   &bailingmoe3_family,
+    &gemma3_family,        &gemma4_family,   &bailingmoe3_family, NULL,
 };
 
+/* Of the quantized checkpoints, MXFP4 and FP8 with one scale for a tensor have GGUF types. */
+static stoker_status check_quantization(const char *folder, const json *config,
+                                        stoker_error *error) {
+    const json *settings = json_get(config, "quantization_config");
+    const char *method = json_string(json_get(settings, "quant_method"), "unnamed");
+    const bool has_blocks = json_is_set(json_get(settings, "weight_block_size"));
+    if (!json_is_set(settings) || strcmp(method, "mxfp4") == 0 ||
+        (strcmp(method, "fp8") == 0 && !has_blocks))
+        return STOKER_OK;
+    return FAIL(
+        error, STOKER_UNSUPPORTED,
+        "%s: the quantization '%.100s'%s is not supported; use the unquantized model or a GGUF",
+        folder, method, has_blocks ? " in blocks" : "");
+}
+
+static stoker_status read_folder(model_file *file, const char *folder, stoker_error *error) {
+    const char *path = arena_printf(&file->memory, "%s/config.json", folder);
+    if (!path)
+        return FAIL_MEMORY(error);
+    if (!file_stat(path).exists)
+        return FAIL(error, STOKER_INVALID,
+                    "%s: the folder holds no config.json; to run a GGUF file, give its own path",
+                    folder);
+    const json *config = NULL;
+    TRY(json_parse_file(&file->memory, path, &config, error));
+    TRY(check_quantization(folder, config, error));
+    TRY(safetensors_read(folder, file, error));
+    return import_checkpoint(file, folder, config, error);
+}
+
 stoker_status model_file_open(const char *path, model_file **file, stoker_error *error) {
-    return gguf_open(path, file, error);
+    if (!file_stat(path).is_folder)
+        return gguf_open(path, file, error);
+    TRY(model_file_create(path, "safetensors", file, error));
+    const stoker_status status = read_folder(*file, path, error);
+    if (status != STOKER_OK) {
+        model_file_free(*file);
+        *file = NULL;
+    }
+    return status;
 }
 
 static stoker_status find_family(const model_file *file, const family **found,
@@ -20,7 +60,7 @@ static stoker_status find_family(const model_file *file, const family **found,
     if (!name)
         return FAIL(error, STOKER_INVALID, "the key general.architecture is missing");
     buffer known = {0};
-    for (size_t i = 0; i < COUNT_OF(families) && !*found; i++) {
+    for (size_t i = 0; families[i] && !*found; i++) {
         if (strcmp(name, families[i]->name) == 0)
             *found = families[i];
         buffer_printf(&known, "%s%s", i ? ", " : "", families[i]->name);

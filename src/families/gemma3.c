@@ -25,4 +25,40 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1);
 }
 
-const family gemma3_family = {.name = "gemma3", .build = build};
+/* Google's files with a vision tower leave out all that equals the class's default. */
+static const config_rule config_rules[] = {
+    {"max_position_embeddings", DEFAULTS_TO, .number = 131072},
+    {"num_attention_heads", DEFAULTS_TO, .number = 8},
+    {"num_key_value_heads", DEFAULTS_TO, .number = 4},
+    {"head_dim", DEFAULTS_TO, .number = 256},
+    {"sliding_window", DEFAULTS_TO, .number = 4096},
+    {"rope_theta", DEFAULTS_TO, .number = 1e6},
+    {"rope_local_base_freq", DEFAULTS_TO, .number = 1e4},
+    {0},
+};
+
+static void import_keys(importer *in) {
+    import_window(in, config_count(in, "sliding_window_pattern", WINDOW_PERIOD));
+    set_number(in, "attention.scale", 1 / sqrt(config_number(in, "query_pre_attn_scalar", 256)));
+}
+
+static const tensor_rule tensor_rules[] = {
+    {"norm", "output_norm", add_one},
+    {"input_layernorm", "attn_norm", add_one},
+    {"self_attn.q_norm", "attn_q_norm", add_one},
+    {"self_attn.k_norm", "attn_k_norm", add_one},
+    {"post_attention_layernorm", "post_attention_norm", add_one},
+    {"pre_feedforward_layernorm", "ffn_norm", add_one},
+    {"post_feedforward_layernorm", "post_ffw_norm", add_one},
+    {0},
+};
+
+const family gemma3_family = {
+    .name = "gemma3",
+    .build = build,
+    .checkpoint = {.classes = {"Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"},
+                   .activation = "gelu_pytorch_tanh",
+                   .config = config_rules,
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};

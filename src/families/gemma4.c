@@ -130,4 +130,92 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1);
 }
 
-const family gemma4_family = {.name = "gemma4", .build = build};
+static const config_rule config_rules[] = {
+    {"num_kv_shared_layers", AS_COUNT, "attention.shared_kv_layers"},
+    {"hidden_size_per_layer_input", AS_COUNT, "embedding_length_per_layer_input"},
+    {"hidden_size_per_layer_input", DEFAULTS_TO, .number = 256},
+    {"head_dim", DEFAULTS_TO, .number = 256},
+    {"sliding_window", DEFAULTS_TO, .number = 512},
+    {0},
+};
+
+/* Newer files list what differs for each full layer, where older ones have a member for all. */
+static int full_layer_count(importer *in, const char *name, int fallback) {
+    const json *layer = json_at(config_member(in, "per_layer_config"), 0);
+    return json_as_count(in, json_get(layer, name), name, fallback);
+}
+
+static void import_head_keys(importer *in, const bool *local) {
+    const int usual_size = config_member(in, "per_layer_config") ? in->head_size : 512;
+    const int global_size =
+        full_layer_count(in, "head_dim", config_count(in, "global_head_dim", usual_size));
+    set_count(in, "attention.key_length", global_size);
+    set_count(in, "attention.value_length", global_size);
+    set_count(in, "rope.dimension_count", global_size);
+    set_count(in, "attention.key_length_swa", in->head_size);
+    set_count(in, "attention.value_length_swa", in->head_size);
+    set_count(in, "rope.dimension_count_swa", in->head_size);
+
+    const int local_heads = config_count(in, "num_key_value_heads", in->heads);
+    int global_heads = local_heads;
+    if (config_number(in, "attention_k_eq_v", false) != 0)
+        global_heads = config_count(in, "num_global_key_value_heads", local_heads);
+    global_heads = full_layer_count(in, "num_key_value_heads", global_heads);
+    int32_t *kv_heads = set_array(in, "attention.head_count_kv", META_I32, in->layer_count);
+    for (int i = 0; kv_heads && i < in->layer_count; i++)
+        kv_heads[i] = local[i] ? local_heads : global_heads;
+}
+
+static void import_keys(importer *in) {
+    const bool *local = layers_of_type(in, "sliding_attention", WINDOW_PERIOD);
+    if (!local)
+        return;
+    import_window(in, WINDOW_PERIOD);
+    import_head_keys(in, local);
+    if (config_number(in, "use_double_wide_mlp", false) != 0) {
+        const int size = MIN(imported_count(in, "feed_forward_length"), MAX_WIDTH);
+        const int first_wide = in->layer_count - imported_count(in, "attention.shared_kv_layers");
+        int32_t *sizes = set_array(in, "feed_forward_length", META_I32, in->layer_count);
+        for (int i = 0; sizes && i < in->layer_count; i++)
+            sizes[i] = i < first_wide ? size : 2 * size;
+    }
+    if (config_number(in, "enable_moe_block", false) != 0) {
+        const int size = config_count(in, "expert_intermediate_size", 0);
+        set_count(in, "expert_count", config_count(in, "num_experts", 0));
+        set_count(in, "expert_used_count", config_count(in, "top_k_experts", 0));
+        set_count(in, "expert_feed_forward_length",
+                  config_count(in, "moe_intermediate_size", size));
+    }
+}
+
+static const tensor_rule tensor_rules[] = {
+    {"embed_tokens_per_layer", "per_layer_token_embd"},
+    {"per_layer_model_projection", "per_layer_model_proj"},
+    {"per_layer_projection_norm", "per_layer_proj_norm"},
+    {"post_attention_layernorm", "post_attention_norm"},
+    {"pre_feedforward_layernorm", "ffn_norm"},
+    {"post_feedforward_layernorm", "post_ffw_norm"},
+    {"post_feedforward_layernorm_1", "post_ffw_norm_1"},
+    {"pre_feedforward_layernorm_2", "pre_ffw_norm_2"},
+    {"post_feedforward_layernorm_2", "post_ffw_norm_2"},
+    {"router.proj", "ffn_gate_inp"},
+    {"router.scale", "ffn_gate_inp.scale"},
+    {"router.per_expert_scale", "ffn_down_exps.scale"},
+    {"experts.gate_up_proj", "ffn_gate_up_exps.weight"},
+    {"experts.down_proj", "ffn_down_exps.weight"},
+    {"per_layer_input_gate", "inp_gate"},
+    {"per_layer_projection", "proj"},
+    {"post_per_layer_input_norm", "post_norm"},
+    {"layer_scalar", "layer_output_scale.weight"},
+    {0},
+};
+
+const family gemma4_family = {
+    .name = "gemma4",
+    .build = build,
+    .checkpoint = {.classes = {"Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"},
+                   .activation = "gelu_pytorch_tanh",
+                   .config = config_rules,
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};

@@ -16,4 +16,23 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1);
 }
 
-const family hunyuan_dense_family = {.name = "hunyuan-dense", .build = build};
+static const config_rule config_rules[] = {
+    {"rms_norm_eps", DEFAULTS_TO, .number = 1e-5},
+    {"use_cla", MUST_BE, .number = false},
+    {"use_rotary_pos_emb", MUST_BE, .number = true},
+    {0},
+};
+
+static const tensor_rule tensor_rules[] = {
+    {"self_attn.query_layernorm", "attn_q_norm"},
+    {"self_attn.key_layernorm", "attn_k_norm"},
+    {0},
+};
+
+const family hunyuan_dense_family = {
+    .name = "hunyuan-dense",
+    .build = build,
+    .checkpoint = {.classes = {"HunYuanDenseV1ForCausalLM"},
+                   .config = config_rules,
+                   .tensors = tensor_rules},
+};

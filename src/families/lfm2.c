@@ -41,4 +41,66 @@ static void build(builder *b) {
     emit_logits(b, x, "token_embd_norm", 1);
 }
 
-const family lfm2_family = {.name = "lfm2", .build = build};
+static const config_rule config_rules[] = {
+    {"norm_eps", AS_NUMBER, "attention.layer_norm_rms_epsilon"},
+    {"norm_eps", DEFAULTS_TO, .number = 1e-5},
+    {"conv_L_cache", AS_COUNT, "shortconv.l_cache"},
+    {"conv_L_cache", DEFAULTS_TO, .number = 3},
+    {"conv_bias", MUST_BE, .number = false},
+    {"rope_theta", DEFAULTS_TO, .number = 1e6},
+    {"block_ffn_dim_multiplier", DEFAULTS_TO, .number = 1},
+    {0},
+};
+
+static int feed_forward_size(importer *in) {
+    const int given = config_count(in, "block_ff_dim", imported_count(in, "feed_forward_length"));
+    if (config_number(in, "block_auto_adjust_ff_dim", true) == 0)
+        return given;
+    const int size = (int)(2 * (int64_t)given / 3);
+    const double multiplier = config_number(in, "block_ffn_dim_multiplier", 0);
+    const int unit = config_count(in, "block_multiple_of", 256);
+    if (multiplier <= 0 || unit == 0)
+        return size;
+    return ROUND_UP((int)MIN(multiplier * size, MAX_WIDTH), unit);
+}
+
+static void import_keys(importer *in) {
+    set_count(in, "feed_forward_length", feed_forward_size(in));
+    bool *convolves = layers_of_type(in, "conv", 0);
+    JSON_EACH (index,
+               config_member(in, "layer_types") ? NULL : config_member(in, "full_attn_idxs")) {
+        const int layer = json_as_count(in, index, "full_attn_idxs", 0);
+        if (convolves && layer < in->layer_count)
+            convolves[layer] = false;
+    }
+    const int each = config_count(in, "num_key_value_heads", in->heads);
+    int32_t *kv_heads = set_array(in, "attention.head_count_kv", META_I32, in->layer_count);
+    for (int i = 0; convolves && kv_heads && i < in->layer_count; i++)
+        kv_heads[i] = convolves[i] ? 0 : each;
+}
+
+static const tensor_rule tensor_rules[] = {
+    {"embedding_norm", "token_embd_norm"},
+    {"operator_norm", "attn_norm"},
+    {"conv.in_proj", "shortconv.in_proj"},
+    {"conv.conv", "shortconv.conv", as_kernel},
+    {"conv.out_proj", "shortconv.out_proj"},
+    {"self_attn.q_layernorm", "attn_q_norm"},
+    {"self_attn.k_layernorm", "attn_k_norm"},
+    {"self_attn.out_proj", "attn_output"},
+    {"ffn_norm", "ffn_norm"},
+    {"feed_forward.w1", "ffn_gate"},
+    {"feed_forward.w2", "ffn_down"},
+    {"feed_forward.w3", "ffn_up"},
+    {0},
+};
+
+const family lfm2_family = {
+    .name = "lfm2",
+    .build = build,
+    .checkpoint = {.classes = {"Lfm2ForCausalLM", "LFM2ForCausalLM",
+                               "Lfm2VlForConditionalGeneration"},
+                   .config = config_rules,
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};

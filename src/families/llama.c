@@ -14,4 +14,33 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1);
 }
 
-const family llama_family = {.name = "llama", .build = build};
+static const config_rule config_rules[] = {
+    {"num_local_experts", AS_COUNT, "expert_count"},
+    {"num_experts_per_tok", AS_COUNT, "expert_used_count"},
+    {0},
+};
+
+static void import_keys(importer *in) {
+    if (strcmp(in->class_name, "LlamaForCausalLM") != 0)
+        import_window(in, 0);
+}
+
+static const tensor_rule tensor_rules[] = {
+    {"self_attn.q_proj", "attn_q", pair_rotary_rows},
+    {"self_attn.k_proj", "attn_k", pair_rotary_rows},
+    {"block_sparse_moe.gate", "ffn_gate_inp"},
+    {"block_sparse_moe.experts.#.w1", "ffn_gate_exps"},
+    {"block_sparse_moe.experts.#.w2", "ffn_down_exps"},
+    {"block_sparse_moe.experts.#.w3", "ffn_up_exps"},
+    {0},
+};
+
+const family llama_family = {
+    .name = "llama",
+    .build = build,
+    .checkpoint = {.classes = {"LlamaForCausalLM", "MistralForCausalLM", "MixtralForCausalLM",
+                               "MinistralForCausalLM"},
+                   .config = config_rules,
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};

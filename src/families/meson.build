@@ -2,6 +2,10 @@ library_sources += files(
   'blocks.c',
   'builder.c',
   'family.c',
+  'import.c',
+  'import_config.c',
+  'import_rope.c',
+  'import_tensors.c',
   'rope.c',
 
   'bailingmoe3.c',

@@ -29,4 +29,24 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1 / read_scale(b, "logit_scale", b->width / BASE_WIDTH));
 }
 
-const family minicpm_family = {.name = "minicpm", .build = build};
+static void import_keys(importer *in) {
+    set_number(in, "embedding_scale", config_number(in, "scale_emb", 1));
+    set_number(in, "residual_scale", config_number(in, "scale_depth", 1) / sqrt(in->layer_count));
+    set_number(in, "logit_scale", in->width / fmax(config_number(in, "dim_model_base", 1), 1));
+    if (config_member(in, "sparse_config"))
+        import_fail(in, STOKER_UNSUPPORTED, "sparse_config in config.json is not supported");
+}
+
+static const tensor_rule tensor_rules[] = {
+    {"self_attn.q_proj", "attn_q", pair_rotary_rows},
+    {"self_attn.k_proj", "attn_k", pair_rotary_rows},
+    {0},
+};
+
+const family minicpm_family = {
+    .name = "minicpm",
+    .build = build,
+    .checkpoint = {.classes = {"MiniCPMForCausalLM"},
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};

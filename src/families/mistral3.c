@@ -18,4 +18,20 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1);
 }
 
-const family mistral3_family = {.name = "mistral3", .build = build};
+static void import_keys(importer *in) {
+    import_window(in, 0);
+}
+
+static const tensor_rule tensor_rules[] = {
+    {"self_attn.q_proj", "attn_q", pair_rotary_rows},
+    {"self_attn.k_proj", "attn_k", pair_rotary_rows},
+    {0},
+};
+
+const family mistral3_family = {
+    .name = "mistral3",
+    .build = build,
+    .checkpoint = {.classes = {"Mistral3ForConditionalGeneration", "Ministral3ForCausalLM"},
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};

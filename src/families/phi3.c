@@ -22,4 +22,23 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1);
 }
 
-const family phi3_family = {.name = "phi3", .build = build};
+static const config_rule config_rules[] = {
+    {"original_max_position_embeddings", AS_COUNT, "rope.scaling.original_context_length"},
+    {"sliding_window", AS_COUNT, "attention.sliding_window"},
+    {"rms_norm_eps", DEFAULTS_TO, .number = 1e-5},
+    {0},
+};
+
+static const tensor_rule tensor_rules[] = {
+    {"self_attn.qkv_proj", "attn_qkv"},
+    {"mlp.gate_up_proj", "ffn_up"},
+    {0},
+};
+
+const family phi3_family = {
+    .name = "phi3",
+    .build = build,
+    .checkpoint = {.classes = {"Phi3ForCausalLM", "Phi4ForCausalLMV"},
+                   .config = config_rules,
+                   .tensors = tensor_rules},
+};

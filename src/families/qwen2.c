@@ -13,4 +13,15 @@ static void build(builder *b) {
     emit_logits(b, x, "output_norm", 1);
 }
 
-const family qwen2_family = {.name = "qwen2", .build = build};
+static const config_rule config_rules[] = {
+    {"max_window_layers", DEFAULTS_TO, .number = 28},
+    {0},
+};
+
+const family qwen2_family = {
+    .name = "qwen2",
+    .build = build,
+    .checkpoint = {.classes = {"Qwen2ForCausalLM"},
+                   .config = config_rules,
+                   .import_keys = import_qwen_window},
+};

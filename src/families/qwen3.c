@@ -22,6 +22,42 @@ static void build_experts(builder *b) {
     build_layers(b, true);
 }
 
-const family qwen3_family = {.name = "qwen3", .build = build_dense};
+static const config_rule dense_rules[] = {
+    {"head_dim", DEFAULTS_TO, .number = 128},
+    {"max_window_layers", DEFAULTS_TO, .number = 28},
+    {0},
+};
 
-const family qwen3moe_family = {.name = "qwen3moe", .build = build_experts};
+static const config_rule expert_rules[] = {
+    {"num_experts", AS_COUNT, "expert_count"},
+    {"num_local_experts", AS_COUNT, "expert_count"},
+    {"num_experts_per_tok", NEEDED_COUNT, "expert_used_count"},
+    {"moe_intermediate_size", NEEDED_COUNT, "expert_feed_forward_length"},
+    {"norm_topk_prob", AS_FLAG, "expert_weights_norm"},
+    {"norm_topk_prob", DEFAULTS_TO, .number = false},
+    {"decoder_sparse_step", MUST_BE, .number = 1},
+    {0},
+};
+
+static void import_expert_keys(importer *in) {
+    if (json_count(config_member(in, "mlp_only_layers")) > 0)
+        import_fail(in, STOKER_UNSUPPORTED, "mlp_only_layers in config.json is not supported");
+    if (config_number(in, "use_sliding_window", false) != 0)
+        import_window(in, 0);
+}
+
+const family qwen3_family = {
+    .name = "qwen3",
+    .build = build_dense,
+    .checkpoint = {.classes = {"Qwen3ForCausalLM"},
+                   .config = dense_rules,
+                   .import_keys = import_qwen_window},
+};
+
+const family qwen3moe_family = {
+    .name = "qwen3moe",
+    .build = build_experts,
+    .checkpoint = {.classes = {"Qwen3MoeForCausalLM"},
+                   .config = expert_rules,
+                   .import_keys = import_expert_keys},
+};

@@ -1,6 +1,8 @@
 /* Qwen3.5 and Qwen3.6, dense or with experts: three gated delta nets to each gated attention. */
 #include "families/definition.h"
 
+#include <math.h>
+
 static bool layer_is_recurrent(builder *b) {
     const int interval = key_integer(b, "full_attention_interval", 1, MAX_LAYERS, 4);
     return key_flag(b, "attention.recurrent_layers", (b->layer + 1) % interval != 0);
@@ -94,6 +96,131 @@ static void build_experts(builder *b) {
     build_layers(b, true);
 }
 
-const family qwen35_family = {.name = "qwen35", .build = build_dense};
+static const config_rule config_rules[] = {
+    {"linear_conv_kernel_dim", NEEDED_COUNT, "ssm.conv_kernel"},
+    {"linear_key_head_dim", NEEDED_COUNT, "ssm.state_size"},
+    {"linear_num_key_heads", NEEDED_COUNT, "ssm.group_count"},
+    {"linear_num_value_heads", NEEDED_COUNT, "ssm.time_step_rank"},
+    {"full_attention_interval", AS_COUNT, "full_attention_interval"},
+    {"num_experts", AS_COUNT, "expert_count"},
+    {"num_experts_per_tok", AS_COUNT, "expert_used_count"},
+    {"moe_intermediate_size", AS_COUNT, "expert_feed_forward_length"},
+    {"shared_expert_intermediate_size", AS_COUNT, "expert_shared_feed_forward_length"},
+    {"head_dim", DEFAULTS_TO, .number = 256},
+    {"partial_rotary_factor", DEFAULTS_TO, .number = 0.25},
+    {0},
+};
 
-const family qwen35moe_family = {.name = "qwen35moe", .build = build_experts};
+static void import_keys(importer *in) {
+    const int heads = imported_count(in, "ssm.time_step_rank");
+    const int size = config_count(in, "linear_value_head_dim", 0);
+    if (heads > MAX_HEADS || heads % imported_count(in, "ssm.group_count") != 0 || size < 1 ||
+        MAX(size, imported_count(in, "ssm.state_size")) > MAX_HEAD_SIZE) {
+        import_fail(in, STOKER_INVALID,
+                    "the linear_* members of config.json describe impossible heads");
+        return;
+    }
+    set_count(in, "ssm.inner_size", heads * size);
+    const bool *recurrent =
+        layers_of_type(in, "linear_attention", config_count(in, "full_attention_interval", 4));
+    bool *flags = set_array(in, "attention.recurrent_layers", META_BOOL, in->layer_count);
+    if (recurrent && flags)
+        memcpy(flags, recurrent, (size_t)in->layer_count);
+
+    /* How image positions share the pairs. Text does not need it, but llama.cpp does. */
+    static const int32_t usual_sections[] = {11, 11, 10};
+    const json *given = json_get(config_member(in, "rope_parameters"), "mrope_section");
+    int32_t *sections = set_array(in, "rope.dimension_sections", META_I32, 4);
+    for (size_t i = 0; sections && i < COUNT_OF(usual_sections); i++)
+        sections[i] = json_as_count(in, json_at(given, i), "mrope_section", usual_sections[i]);
+}
+
+/* The checkpoint keeps the value heads of one key head together, where GGUF deals them out in
+ * turn. Each has `size` rows or columns, and `skipped` others come first. */
+static selection dealt_heads(importer *in, int skipped, int size) {
+    const int key_heads = imported_count(in, "ssm.group_count");
+    const int heads = imported_count(in, "ssm.time_step_rank");
+    const int count = skipped + heads * size;
+    int32_t *order = new_order(in, 0, count);
+    for (int i = 0; order && i < heads * size; i++) {
+        const int head = i / size % key_heads * (heads / key_heads) + i / size / key_heads;
+        order[skipped + i] = skipped + head * size + i % size;
+    }
+    return (selection){order, count, count, 1};
+}
+
+static int value_size(importer *in) {
+    return config_count(in, "linear_value_head_dim", 0);
+}
+
+static void deal_heads(importer *in, tensor *changed) {
+    select_outputs(in, changed, dealt_heads(in, 0, 1));
+}
+
+static void deal_values(importer *in, tensor *changed) {
+    select_outputs(in, changed, dealt_heads(in, 0, value_size(in)));
+}
+
+static void deal_qkv(importer *in, tensor *changed) {
+    const int keys = imported_count(in, "ssm.group_count") * imported_count(in, "ssm.state_size");
+    select_outputs(in, changed, dealt_heads(in, 2 * keys, value_size(in)));
+}
+
+static void deal_kernel(importer *in, tensor *changed) {
+    as_kernel(in, changed);
+    deal_qkv(in, changed);
+}
+
+static void deal_columns(importer *in, tensor *changed) {
+    selection kept = dealt_heads(in, 0, 1);
+    kept.unit = value_size(in);
+    if (kept.count > imported_count(in, "ssm.group_count")) /* else there is nothing to copy for */
+        select_columns(in, changed, kept);
+}
+
+static void deal_rates(importer *in, tensor *changed) {
+    deal_heads(in, changed);
+    float *rates = own_weights(in, changed);
+    for (int64_t i = 0; rates && i < changed->shape[0]; i++)
+        rates[i] = -expf(rates[i]);
+}
+
+static const tensor_rule tensor_rules[] = {
+    {"norm", "output_norm", add_one},
+    {"input_layernorm", "attn_norm", add_one},
+    {"self_attn.q_norm", "attn_q_norm", add_one},
+    {"self_attn.k_norm", "attn_k_norm", add_one},
+    {"post_attention_layernorm", "post_attention_norm", add_one},
+    {"linear_attn.in_proj_qkv", "attn_qkv", deal_qkv},
+    {"linear_attn.in_proj_z", "attn_gate", deal_values},
+    {"linear_attn.in_proj_b", "ssm_beta", deal_heads},
+    {"linear_attn.in_proj_a", "ssm_alpha", deal_heads},
+    {"linear_attn.conv1d", "ssm_conv1d", deal_kernel},
+    {"linear_attn.A_log", "ssm_a", deal_rates},
+    {"linear_attn.dt_bias", "ssm_dt.bias", deal_heads},
+    {"linear_attn.norm", "ssm_norm"},
+    {"linear_attn.out_proj", "ssm_out", deal_columns},
+    {"mlp.shared_expert_gate", "ffn_gate_inp_shexp"},
+    {"mlp.shared_expert.gate_proj", "ffn_gate_shexp"},
+    {"mlp.shared_expert.up_proj", "ffn_up_shexp"},
+    {"mlp.shared_expert.down_proj", "ffn_down_shexp"},
+    {0},
+};
+
+const family qwen35_family = {
+    .name = "qwen35",
+    .build = build_dense,
+    .checkpoint = {.classes = {"Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"},
+                   .config = config_rules,
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};
+
+const family qwen35moe_family = {
+    .name = "qwen35moe",
+    .build = build_experts,
+    .checkpoint = {.classes = {"Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"},
+                   .config = config_rules,
+                   .import_keys = import_keys,
+                   .tensors = tensor_rules},
+};

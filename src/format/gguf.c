@@ -67,8 +67,8 @@ static stoker_status read_name(reader *in, const char *what, const char **name) 
 
 /* ---- What kind of file is it? ---- */
 
-static stoker_status fail_not_gguf(const reader *in) {
-    const slice start = {(const char *)in->map.data, MIN(in->map.size, 1024)};
+stoker_status fail_other_format(file_map map, const char *expected, stoker_error *error) {
+    const slice start = {(const char *)map.data, MIN(map.size, 1024)};
     char lower[1024];
     for (size_t i = 0; i < start.size; i++)
         lower[i] = (char)tolower((uint8_t)start.data[i]);
@@ -83,23 +83,22 @@ static stoker_status fail_not_gguf(const reader *in) {
     else if (start.size > 10 && memcmp(start.data + 4, "\0\0\0\0{\"", 6) == 0)
         kind = "a safetensors file; give its folder, which must also hold config.json";
     if (kind)
-        return FAIL(in->error, STOKER_INVALID, "the file is %s", kind);
+        return FAIL(error, STOKER_INVALID, "the file is %s", kind);
 
     char magic[5] = {0};
     uint8_t bytes[4] = {0};
     memcpy(bytes, start.data, MIN(start.size, sizeof bytes));
     for (size_t i = 0; i < MIN(start.size, sizeof bytes); i++)
         magic[i] = (char)(bytes[i] >= ' ' && bytes[i] <= '~' ? bytes[i] : '.');
-    return FAIL(in->error, STOKER_INVALID,
-                "not a GGUF file: its magic is \"%s\" (%02x %02x %02x %02x)", magic, bytes[0],
-                bytes[1], bytes[2], bytes[3]);
+    return FAIL(error, STOKER_INVALID, "not a %s file: its magic is \"%s\" (%02x %02x %02x %02x)",
+                expected, magic, bytes[0], bytes[1], bytes[2], bytes[3]);
 }
 
 static stoker_status read_version(reader *in) {
     if (in->map.size == 0)
         return FAIL(in->error, STOKER_INVALID, "the file is empty");
     if (memcmp(in->map.data, GGUF_MAGIC, MIN(in->map.size, 4)) != 0)
-        return fail_not_gguf(in);
+        return fail_other_format(in->map, "GGUF", in->error);
     uint32_t magic, version;
     TRY(READ(in, &magic));
     TRY(READ(in, &version));

@@ -13,3 +13,4 @@ library_sources += files(
   'tensor_type.c',
 )
 library_deps += [dependency('libcurl', version: '>=7.85'), dependency('libcrypto')]
+library_sources += files('safetensors.c', 'tensor_view.c')

@@ -73,6 +73,8 @@ stoker_status model_file_create(const char *path, const char *format, model_file
                                 stoker_error *error);
 stoker_status model_file_map(model_file *file, const char *path, file_map *map,
                              stoker_error *error);
+/* Says what a file is that is not of the `expected` format. */
+stoker_status fail_other_format(file_map map, const char *expected, stoker_error *error);
 void meta_set_u32(model_file *file, const char *key, uint32_t value);
 void meta_set_f32(model_file *file, const char *key, float value);
 void meta_set_bool(model_file *file, const char *key, bool value);
