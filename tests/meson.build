@@ -6,7 +6,7 @@ unit_tests = {}
 
 foreach folder : [
   'base', 'format', 'text', 'graph', 'families', 'backend', 'cpu', 'vulkan', 'openvino', 'engine',
-  'chat', 'server', 'cli',
+  'grammar', 'chat', 'server', 'cli',
 ]
   subdir(folder)
 endforeach

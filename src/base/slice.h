@@ -26,6 +26,12 @@ static inline bool slice_equal(slice a, slice b) {
     return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
 }
 
+/* Orders by bytes, like memcmp; a prefix comes first. */
+static inline int slice_compare(slice a, slice b) {
+    const int order = a.size && b.size ? memcmp(a.data, b.data, MIN(a.size, b.size)) : 0;
+    return order != 0 ? order : (a.size > b.size) - (a.size < b.size);
+}
+
 static inline bool slice_is(slice text, const char *string) {
     return slice_equal(text, slice_of(string));
 }
@@ -48,6 +54,14 @@ slice slice_trim(slice text);
 /* Reads the first character of a non-empty text and returns its size in bytes. A byte that starts
  * no whole, valid character has size 1 and gives -1. */
 size_t utf8_decode(slice text, int32_t *codepoint);
+
+/* The number of characters of a valid text. */
+static inline size_t utf8_length(slice text) {
+    size_t length = 0;
+    for (size_t i = 0; i < text.size; i++)
+        length += (text.data[i] & 0xc0) != 0x80;
+    return length;
+}
 
 /* The size of the longest valid prefix. */
 size_t utf8_valid_size(slice text);

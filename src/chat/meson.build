@@ -3,3 +3,4 @@ library_sources += files(
   'pattern.c', 'prompt.c', 'reply.c', 'stops.c', 'syntax.c', 'tools.c',
   'transcript.c', 'turns.c',
 )
+subdir('grammar')

@@ -6,8 +6,6 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-enum { MAX_TOKEN_SIZE = 4096 };
-
 /* Files name one end token at most, and often not the one that ends a turn. */
 static const char *const end_spellings[] = {
     "<|im_end|>", "<|eot_id|>",   "<|eom_id|>",       "<|end_of_text|>",       "<|endoftext|>",
@@ -183,7 +181,7 @@ static stoker_status read_tokens(tokenizer *self, const model_file *file, stoker
     uint64_t total = 0;
     for (size_t i = 0; i < list->count; i++) {
         total += spellings[i].size + 1;
-        if (spellings[i].size > MAX_TOKEN_SIZE || total > INT32_MAX)
+        if (spellings[i].size > TOKEN_MAX_SIZE || total > INT32_MAX)
             return FAIL(error, STOKER_INVALID, "token %zu is too long", i);
     }
     self->info.size = (int32_t)list->count;
@@ -205,9 +203,7 @@ static stoker_status read_tokens(tokenizer *self, const model_file *file, stoker
 }
 
 int compare_token_texts(const void *left, const void *right) {
-    const slice a = ((const added_token *)left)->text, b = ((const added_token *)right)->text;
-    const int order = memcmp(a.data, b.data, MIN(a.size, b.size));
-    return order != 0 ? order : (a.size > b.size) - (a.size < b.size);
+    return slice_compare(((const added_token *)left)->text, ((const added_token *)right)->text);
 }
 
 static stoker_status index_tokens(tokenizer *self, stoker_error *error) {
@@ -270,7 +266,7 @@ static stoker_status read_merges(tokenizer *self, const model_file *file, stoker
     int32_t token = -1;
     for (uint32_t rank = 0; rank < list->count; rank++) {
         const slice merge = merges[rank];
-        char joined[MAX_TOKEN_SIZE + 1];
+        char joined[TOKEN_MAX_SIZE + 1];
         size_t space = 1;
         while (space < merge.size && merge.data[space] != ' ')
             space++;

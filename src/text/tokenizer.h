@@ -3,6 +3,8 @@
 
 #include "format/model_file.h"
 
+enum { TOKEN_MAX_SIZE = 4096 };
+
 typedef struct tokenizer tokenizer;
 typedef ARRAY(int32_t) token_list;
 

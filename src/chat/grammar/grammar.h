@@ -11,7 +11,6 @@
 typedef struct grammar_writer {
     buffer text;
     buffer relaxed; /* keywords that relaxed schemas lost, separated by ", " */
-    uint64_t shared_written;
     unsigned rule_count;
 } grammar_writer;
 

@@ -154,7 +154,7 @@ static value filter_tojson(context *cx, const call *in) {
 
 static value filter_from_json(context *cx, const call *in) {
     const value text = expect_string(cx, in->self);
-    spend_steps(cx, 100 + 4 * (size_t)text.size);
+    spend_steps(cx, 100 + 16 * (size_t)text.size);
     const json *parsed;
     stoker_error error;
     if (json_parse(&cx->memory, text_of(text), &parsed, &error) != STOKER_OK)

@@ -138,10 +138,7 @@ value string_strip(context *cx, value string, value characters, sides which) {
 
 size_t string_length(context *cx, value string) {
     spend_steps(cx, string.size / JINJA_BYTES_PER_STEP);
-    size_t length = 0;
-    for (size_t i = 0; i < string.size; i++)
-        length += (string.data[i] & 0xc0) != 0x80;
-    return length;
+    return utf8_length(text_of(string));
 }
 
 size_t string_offset(context *cx, value string, size_t index) {

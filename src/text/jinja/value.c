@@ -148,8 +148,7 @@ int value_compare(context *cx, value a, value b) {
         return (real_of(a) > real_of(b)) - (real_of(a) < real_of(b));
     if (a.kind == VALUE_STRING && b.kind == VALUE_STRING) {
         spend_steps(cx, MIN(a.size, b.size) / JINJA_BYTES_PER_STEP);
-        const int order = memcmp(a.data, b.data, MIN(a.size, b.size));
-        return order != 0 ? order : (a.size > b.size) - (a.size < b.size);
+        return slice_compare(text_of(a), text_of(b));
     }
     if (a.kind != VALUE_LIST || b.kind != VALUE_LIST)
         jinja_fail_kind(cx, "order this value and", is_given(a) ? b : a);

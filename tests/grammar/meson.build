@@ -1,0 +1,1 @@
+executable('grammar_tool', 'grammar_tool.c', dependencies: core_dep)
