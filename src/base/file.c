@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -80,9 +81,24 @@ void file_map_release(const void *data, size_t size) {
 struct file_writer {
     FILE *stream;
     unsigned flags;
-    int failure; /* the first errno */
+    int failure;       /* the first errno */
+    char nameless[32]; /* if set, the only way to reach the file until it is whole */
     char path[PATH_MAX], partial_path[PATH_MAX + 32];
 };
+
+/* A nameless file vanishes with an interrupted process, but not every file system has them. */
+static int open_partial(file_writer *self) {
+    const mode_t mode = self->flags & FILE_PRIVATE ? 0600 : 0666;
+    char folder[PATH_MAX];
+    memcpy(folder, self->path, sizeof folder);
+    const int descriptor = file_stat("/proc/self/fd").exists
+                               ? open(dirname(folder), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode)
+                               : -1;
+    if (descriptor < 0)
+        return open(self->partial_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    snprintf(self->nameless, sizeof self->nameless, "/proc/self/fd/%d", descriptor);
+    return descriptor;
+}
 
 stoker_status file_writer_open(const char *path, unsigned flags, file_writer **writer,
                                stoker_error *error) {
@@ -97,8 +113,7 @@ stoker_status file_writer_open(const char *path, unsigned flags, file_writer **w
     snprintf(self->path, sizeof self->path, "%s", path);
     snprintf(self->partial_path, sizeof self->partial_path, "%s.%08" PRIx32 ".part", path,
              (uint32_t)machine_entropy());
-    const int descriptor = open(self->partial_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
-                                flags & FILE_PRIVATE ? 0600 : 0666);
+    const int descriptor = open_partial(self);
     self->stream = descriptor < 0 ? NULL : fdopen(descriptor, "wb");
     if (!self->stream) {
         const int cause = errno;
@@ -120,6 +135,9 @@ bool file_writer_append(file_writer *writer, const void *data, size_t size) {
 }
 
 static int publish(const file_writer *writer) {
+    if (writer->nameless[0] &&
+        linkat(AT_FDCWD, writer->nameless, AT_FDCWD, writer->partial_path, AT_SYMLINK_FOLLOW) != 0)
+        return -1;
     if (writer->flags & FILE_REPLACE)
         return rename(writer->partial_path, writer->path);
     const int result =

@@ -6,7 +6,7 @@
 
 enum {
     MAX_KEYS = 4096,
-    MAX_TENSORS = 1 << 20,
+    MAX_TENSORS = 1 << 16,
     MAX_NAME_SIZE = 512,
     MAX_ALIGNMENT = 1 << 24,
 };

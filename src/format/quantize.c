@@ -30,19 +30,21 @@ static const recipe recipes[] = {
     {"F32", 0, TYPE_F32, MIX_NONE},         {"F16", 1, TYPE_F16, MIX_NONE},
     {"BF16", 32, TYPE_BF16, MIX_NONE},      {"Q8_0", 7, TYPE_Q8_0, MIX_NONE},
     {"Q6_K", 18, TYPE_Q6_K, MIX_NONE},      {"Q5_K_M", 17, TYPE_Q5_K, MIX_MEDIUM},
-    {"Q5_K", 16, TYPE_Q5_K, MIX_OUTPUT},    {"Q5_1", 9, TYPE_Q5_1, MIX_OUTPUT},
+    {"Q5_K_S", 16, TYPE_Q5_K, MIX_OUTPUT},  {"Q5_1", 9, TYPE_Q5_1, MIX_OUTPUT},
     {"Q5_0", 8, TYPE_Q5_0, MIX_OUTPUT},     {"Q4_K_M", 15, TYPE_Q4_K, MIX_MEDIUM},
-    {"Q4_K", 14, TYPE_Q4_K, MIX_OUTPUT},    {"Q4_1", 3, TYPE_Q4_1, MIX_OUTPUT},
-    {"Q4_0", 2, TYPE_Q4_0, MIX_OUTPUT},     {"Q3_K", 11, TYPE_Q3_K, MIX_OUTPUT},
-    {"Q2_K", 21, TYPE_Q2_K, MIX_OUTPUT},    {"Q3_K_M", 12, TYPE_Q3_K, MIX_FOREIGN},
+    {"Q4_K_S", 14, TYPE_Q4_K, MIX_OUTPUT},  {"Q4_1", 3, TYPE_Q4_1, MIX_OUTPUT},
+    {"Q4_0", 2, TYPE_Q4_0, MIX_OUTPUT},     {"Q3_K_S", 11, TYPE_Q3_K, MIX_OUTPUT},
+    {"Q2_K_S", 21, TYPE_Q2_K, MIX_OUTPUT},  {"Q3_K_M", 12, TYPE_Q3_K, MIX_FOREIGN},
     {"Q3_K_L", 13, TYPE_Q3_K, MIX_FOREIGN}, {"IQ3_XS", 22, TYPE_IQ3_S, MIX_FOREIGN},
     {"IQ3_M", 27, TYPE_IQ3_S, MIX_FOREIGN}, {"IQ2_M", 29, TYPE_IQ2_S, MIX_FOREIGN},
 };
 
+/* A bare K-quant's name stands for its first recipe. */
 static const recipe *find_recipe(const char *name) {
-    for (size_t i = 0; i < COUNT_OF(recipes); i++)
-        if (recipes[i].mix != MIX_FOREIGN && strcasecmp(recipes[i].name, name) == 0)
-            return &recipes[i];
+    for (const recipe *next = recipes; next < recipes + COUNT_OF(recipes); next++)
+        if (next->mix != MIX_FOREIGN && (strcasecmp(next->name, name) == 0 ||
+                                         strcasecmp(type_traits_of(next->main)->name, name) == 0))
+            return next;
     return NULL;
 }
 
@@ -88,24 +90,19 @@ static long layer_of(const tensor *source) {
 }
 
 static bool projects_values(const tensor *source) {
-    return strstr(source->name, ".attn_v.") || strstr(source->name, ".attn_qkv.");
-}
-
-static bool projects_down(const tensor *source) {
-    return strstr(source->name, ".ffn_down");
+    return strstr(source->name, ".attn_v.weight") || strstr(source->name, ".attn_qkv.weight");
 }
 
 /* Published _M files favour the first and last eighth of the layers, and every third between. */
-static bool is_favoured(const model_file *file, const tensor *source,
-                        bool (*has_role)(const tensor *)) {
-    if (!has_role(source))
+static bool is_favoured(const model_file *file, const tensor *source) {
+    const char *role = layer_of(source) < 0 ? NULL : strchr(source->name + 4, '.');
+    const bool is_value = projects_values(source);
+    if (!role || !(is_value || strstr(role, ".ffn_down")))
         return false;
-    const char *role = strchr(source->name + 4, '.');
     size_t rank = 0, count = 0;
-    for (size_t i = 0; role && i < file->tensors.count; i++) {
+    for (size_t i = 0; i < file->tensors.count; i++) {
         const tensor *other = &file->tensors.items[i];
-        if (has_role(other) && is_matrix(other) &&
-            (has_role == projects_values || strstr(other->name, role))) {
+        if (is_value ? projects_values(other) : strstr(other->name, role) != NULL) {
             rank += layer_of(other) < layer_of(source);
             count++;
         }
@@ -122,10 +119,8 @@ static tensor_type choose_type(const model_file *file, const tensor *source, con
     const char *output =
         model_file_tensor(file, "output.weight") ? "output.weight" : "token_embd.weight";
     const bool is_output = strcmp(source->name, output) == 0;
-    const bool is_sensitive =
-        is_output || strstr(source->name, "per_layer_model_proj") ||
-        (rules->mix == MIX_MEDIUM && layer_of(source) >= 0 &&
-         (is_favoured(file, source, projects_values) || is_favoured(file, source, projects_down)));
+    const bool is_sensitive = is_output || strstr(source->name, "per_layer_model_proj") ||
+                              (rules->mix == MIX_MEDIUM && is_favoured(file, source));
     return fitting_type(rules->mix != MIX_NONE && is_sensitive ? TYPE_Q6_K : rules->main,
                         source->shape[0]);
 }
