@@ -6,6 +6,7 @@
 #include "chat/reply.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { MAX_MARKER_SIZE = 64 };
@@ -19,6 +20,8 @@ struct chat {
     dialect form;
     stoker_error template_fault;     /* why messages cannot be rendered, if they cannot */
     token_list turn_ends, text_ends; /* the tokens that end a reply to messages, and to a prompt */
+
+    atomic_bool effort_unheard; /* the template reads none, and we have not said so yet */
 
     mutex trie_lock;
     token_trie *trie; /* built when the first answer is constrained */
@@ -86,6 +89,7 @@ static stoker_status learn_template(chat *self, const model_file *file, const ch
     if (status != STOKER_OK)
         report(&self->observer, STOKER_LOG_WARNING, "only raw prompts will work: %s",
                self->template_fault.message);
+    self->effort_unheard = !strstr(source, "reasoning_effort");
     self->info.syntax_name = self->form.calls->name;
     self->info.has_reasoning = self->form.has_reasoning;
     self->info.has_tool_syntax = self->form.calls != &generic_call_syntax;
@@ -115,6 +119,7 @@ stoker_status chat_create(const model_file *file, const tokenizer *vocabulary,
 void chat_free(chat *self) {
     if (!self)
         return;
+    token_trie_free(self->trie);
     mutex_destroy(&self->trie_lock);
     free(self->turn_ends.items);
     free(self->text_ends.items);
@@ -153,6 +158,15 @@ stoker_status chat_render(chat *self, const stoker_request *request, buffer *tex
         status = ARRAY_PUSH(tokens, built.tokens.items[i]) ? STOKER_OK : FAIL_MEMORY(error);
     prompt_free(&built);
     arena_free(&memory);
+    return status;
+}
+
+static stoker_status share_trie(chat *self, const token_trie **trie, stoker_error *error) {
+    mutex_lock(&self->trie_lock);
+    const stoker_status status =
+        self->trie ? STOKER_OK : token_trie_create(self->vocabulary, &self->trie, error);
+    *trie = self->trie;
+    mutex_unlock(&self->trie_lock);
     return status;
 }
 
@@ -201,6 +215,8 @@ static stoker_status start_job(chat *self, engine *runner, const stoker_request 
     const bool constrained = setup->hearing.parsing.constrained;
     TRY(stop_set_create(&reply->memory, request->stops, request->stop_count, &setup->hearing.stops,
                         error));
+    if (constrained)
+        TRY(share_trie(self, &setup->trie, error));
     TRY(guide_create(setup, request, built->answer_start, &reply->steering, error));
     reply->form = &self->form;
     reply->heard = transcript_start(&setup->hearing);
@@ -230,6 +246,11 @@ static stoker_status start_job(chat *self, engine *runner, const stoker_request 
 
 stoker_status chat_submit(chat *self, engine *runner, const stoker_request *request,
                           stoker_reply **reply, stoker_error *error) {
+    if (request->reasoning_effort && strcmp(request->reasoning_effort, "none") != 0 &&
+        atomic_exchange(&self->effort_unheard, false))
+        report(&self->observer, STOKER_LOG_WARNING,
+               "this model has no levels of reasoning effort; a reasoning budget can limit its "
+               "thinking");
     stoker_reply *made = calloc(1, sizeof *made);
     if (!made)
         return FAIL_MEMORY(error);

@@ -31,5 +31,5 @@ stoker_status guide_status(const guide *self, stoker_error *error);
 bool token_list_has(const token_list *tokens, int32_t token);
 
 /* The bytes that a token adds for a parser at `position`. An end token adds none, nor does a
- * control token that is no marker and stands in plain text. */
+ * control token in plain text, unless it is a marker or a stop string. */
 slice reply_bytes(const guide_setup *setup, const parser *position, int32_t token);

@@ -128,8 +128,10 @@ static void push_result(builder *self, const turn *caller, size_t index, const t
 
 /* ---- The assistant ---- */
 
+/* Templates take all that stands before a closer for reasoning, and drop it. */
 static void append_assistant_text(builder *self, const buffer *text, buffer *out) {
-    if (self->repair == HISTORY_AS_SENT)
+    const slice closer = slice_of(self->form.reasoning->closer);
+    if (self->repair == HISTORY_AS_SENT && slice_find(buffer_slice(text), closer) == NOT_FOUND)
         buffer_append_slice(out, buffer_slice(text));
     else
         markup_write_hidden(&self->marks, buffer_slice(text), out);
@@ -214,7 +216,12 @@ static void push_turns(builder *self, const turn_list *turns) {
             push_exchange(self, next, results);
             i += results;
         } else {
-            const json content = json_of_slice(buffer_slice(&next->content));
+            json content = json_of_slice(buffer_slice(&next->content));
+            if (self->repair == HISTORY_PLAIN) {
+                buffer hidden = {0};
+                markup_write_hidden(&self->marks, content.string, &hidden);
+                content = keep(self, &hidden);
+            }
             json_push(&self->memory, &self->messages,
                       message_of(self, next->role == TURN_USER ? "user" : "system", content));
         }

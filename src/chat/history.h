@@ -14,7 +14,7 @@ typedef struct conversation {
 typedef enum history_repair {
     HISTORY_AS_SENT,
     HISTORY_ORDERLY, /* roles alternate, tools have every field, the assistant's tags are hidden */
-    HISTORY_PLAIN,   /* also, the template sees nothing of tools but text */
+    HISTORY_PLAIN,   /* also, the template sees nothing of tools but text, and no tags */
 } history_repair;
 
 enum { LAST_QUESTIONS = 2 };

@@ -91,6 +91,14 @@ size_t stop_set_step(const stop_set *self, uint32_t *position, char byte) {
     return self->nodes[*position].match;
 }
 
+bool stop_set_has(const stop_set *self, slice text) {
+    uint32_t position = 0;
+    size_t found = 0;
+    for (size_t i = 0; i < text.size; i++)
+        found = stop_set_step(self, &position, text.data[i]);
+    return found > 0 && found == text.size;
+}
+
 size_t stop_set_pending(const stop_set *self, uint32_t position) {
     return self->nodes[position].depth;
 }

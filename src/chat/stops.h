@@ -15,5 +15,7 @@ stoker_status stop_set_create(arena *memory, const slice *stops, size_t count,
 /* Moves on by one byte. Returns the size of the longest stop string that ends there, or 0. */
 size_t stop_set_step(const stop_set *self, uint32_t *position, char byte);
 
+bool stop_set_has(const stop_set *self, slice text);
+
 /* How many of the last bytes could be the start of a stop string. */
 size_t stop_set_pending(const stop_set *self, uint32_t position);

@@ -12,7 +12,8 @@ static const json *member_named(const json *object, slice key) {
     return NULL;
 }
 
-enum { MAX_TOOLS = 4096 };
+/* The parser searches both lists at each token of a call. */
+enum { MAX_TOOLS = 4096, MAX_PARAMETERS = 1024 };
 
 stoker_status tool_set_read(arena *memory, const stoker_request *request, tool_set *tools,
                             stoker_error *error) {
@@ -41,6 +42,10 @@ stoker_status tool_set_read(arena *memory, const stoker_request *request, tool_s
         if (json_is_set(parameters) && !json_is(parameters, JSON_OBJECT))
             return FAIL(error, STOKER_INVALID, "the parameters of tool \"%s\" must be an object",
                         name);
+        if (MAX(json_count(json_get(parameters, "properties")),
+                json_count(json_get(parameters, "required"))) > MAX_PARAMETERS)
+            return FAIL(error, STOKER_INVALID, "tool \"%s\" has more than %d parameters", name,
+                        MAX_PARAMETERS);
         if (!only || strcmp(only, name) == 0)
             json_set(memory, &tools->callable, name, parameters ? *parameters : (json){0});
     }

@@ -1,4 +1,4 @@
-unit_tests += {'parser': files('parser_test.c')}
+unit_tests += {'parser': files('parser_test.c'), 'referee': files('referee_test.c')}
 
 outside_data = '-DOUTSIDE_DATA="@0@"'.format(meson.project_source_root() / '../shared/data')
 test(
