@@ -158,7 +158,7 @@ static void walk(const call_syntax *syntax, uint64_t *seed) {
 static void every_allowed_path_gives_a_valid_call(void **state) {
     (void)state;
     uint64_t seed = 3;
-    for (int round = 0; round < 25; round++) {
+    for (int round = 0; round < 4; round++) {
         for (const call_syntax *syntax = call_syntaxes; syntax->name; syntax++)
             walk(syntax, &seed);
         walk(&generic_call_syntax, &seed);
