@@ -110,7 +110,7 @@ def test_a_tool_round_in_each_syntax(serve, outside_data, tmp_path, family):
     server = serve("-m", path)
 
     for cue in ("Marked", "Spelled"):
-        reply = chat(server, cue, tools=TOOLS, max_tokens=400)
+        reply = chat(server, cue, tools=TOOLS, max_tokens=400, enable_thinking=True)
         assert [json.loads(call["arguments"]) for call in reply["calls"]] == [json.loads(ARGUMENTS)]
         assert (reply["finish"], reply["content"] or None) == ("tool_calls", None)
         assert reply.get("reasoning_content") == (THOUGHT if THOUGHT in call else None)
@@ -173,7 +173,7 @@ def test_parallel_calls_have_ids_of_their_own_and_can_be_limited(server):
 
 
 def test_no_call_is_made_when_none_is_wanted(server):
-    reply = chat(server, "Weather", tools=TOOLS, tool_choice="none", max_tokens=20)
+    reply = chat(server, "Weather", tools=TOOLS, tool_choice="none", max_tokens=20, seed=1)
     assert reply["calls"] == [] and "<tool_call>" not in (reply["content"] or "")
 
 
