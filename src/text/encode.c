@@ -7,7 +7,7 @@
 
 #define NO_MERGE UINT32_MAX
 
-enum { MAX_TEXT_SIZE = 1 << 30, MAX_RECENT_WORDS = 4096 };
+enum { MAX_TEXT_SIZE = 1 << 30 };
 
 /* A part of a word, stored at the index of its first byte. */
 typedef struct symbol {
@@ -15,20 +15,11 @@ typedef struct symbol {
     uint32_t rank; /* of merging with the next */
 } symbol;
 
-/* A word that this call has merged before, and where its tokens lie in the output. */
-typedef struct recent_word {
-    uint64_t hash;
-    size_t first;
-    uint32_t count;
-} recent_word;
-
 typedef struct encoder {
     const tokenizer *vocabulary;
     token_list *out;
     ARRAY(symbol) symbols;
     ARRAY(uint64_t) heap; /* rank, then position: the leftmost of the best merges comes first */
-    recent_word *recent;
-    size_t recent_mask;
     buffer composed, spaced;
     bool failed;
 } encoder;
@@ -140,39 +131,52 @@ static void merge_word(encoder *self, slice word) {
         emit_symbol(self, slice_range(word, at, symbols[at].next));
 }
 
-/* Whether the tokens that were noted for a word spell `word`. */
-static bool spells(const encoder *self, const recent_word *recent, slice word) {
-    for (size_t i = 0; i < recent->count; i++) {
-        const slice piece = token_text(self->vocabulary, self->out->items[recent->first + i]);
-        if (!slice_starts_with(word, piece))
+static int32_t first_packed(uint64_t packed) {
+    return (int32_t)(packed & ((1 << PACKED_TOKEN_BITS) - 1)) - 1;
+}
+
+static bool spells(const tokenizer *vocabulary, uint64_t packed, slice word) {
+    size_t at = 0;
+    for (; packed; packed >>= PACKED_TOKEN_BITS) {
+        const slice piece = token_text(vocabulary, first_packed(packed));
+        if (piece.size > word.size - at)
             return false;
-        word = slice_range(word, piece.size, word.size);
+        for (size_t i = 0; i < piece.size; i++)
+            if (piece.data[i] != word.data[at++])
+                return false;
     }
-    return word.size == 0;
+    return at == word.size;
 }
 
 static void encode_word(void *user, slice word) {
     encoder *self = user;
     const tokenizer *vocabulary = self->vocabulary;
     const uint64_t hash = word_hash(vocabulary, word);
-    const word_slot *slot = word_find_slot(vocabulary, word, hash);
-    atomic_bool *reachable = slot->check ? &vocabulary->tokens[slot->token].is_reachable : NULL;
-    if (reachable &&
-        (vocabulary->whole_words || atomic_load_explicit(reachable, memory_order_relaxed))) {
-        emit(self, slot->token);
-        return;
-    }
-    recent_word *recent = &self->recent[hash & self->recent_mask];
-    if (recent->hash == hash && spells(self, recent, word)) {
-        for (size_t i = 0; i < recent->count; i++)
-            emit(self, self->out->items[recent->first + i]);
-        return;
+    _Atomic uint64_t *known = vocabulary->known_words[hash % KNOWN_WORD_PAIRS];
+    for (int way = 0; way < 2; way++) {
+        uint64_t packed = atomic_load_explicit(&known[way], memory_order_relaxed);
+        if (spells(vocabulary, packed, word)) {
+            for (; packed; packed >>= PACKED_TOKEN_BITS)
+                emit(self, first_packed(packed));
+            return;
+        }
     }
     const size_t first = self->out->count;
-    merge_word(self, word);
-    *recent = (recent_word){hash, first, (uint32_t)(self->out->count - first)};
-    if (reachable && recent->count == 1 && self->out->items[first] == slot->token)
-        atomic_store_explicit(reachable, true, memory_order_relaxed);
+    const int32_t whole = vocabulary->whole_words ? word_find(vocabulary, word) : -1;
+    if (whole >= 0)
+        emit(self, whole);
+    else
+        merge_word(self, word);
+
+    if (self->out->count - first > 64 / PACKED_TOKEN_BITS)
+        return;
+    uint64_t packed = 0;
+    for (size_t i = self->out->count; i-- > first;)
+        packed = packed << PACKED_TOKEN_BITS | (uint64_t)(self->out->items[i] + 1);
+    if (spells(vocabulary, packed, word))
+        atomic_store_explicit(&known[1],
+                              atomic_exchange_explicit(&known[0], packed, memory_order_relaxed),
+                              memory_order_relaxed);
 }
 
 /* SentencePiece has no words. But no merge crosses between two bytes that no token holds side by
@@ -292,14 +296,7 @@ stoker_status tokenizer_encode(const tokenizer *self, slice text, unsigned flags
     if (text.size > MAX_TEXT_SIZE)
         return FAIL(error, STOKER_INVALID, "the text has %zu bytes, and the limit is %d", text.size,
                     MAX_TEXT_SIZE);
-    size_t recent_count = 1;
-    while (recent_count < MIN(text.size / 8, MAX_RECENT_WORDS))
-        recent_count *= 2;
-    encoder state = {self, tokens, .recent = calloc(recent_count, sizeof(recent_word)),
-                     .recent_mask = recent_count - 1};
-    if (!state.recent)
-        return FAIL_MEMORY(error);
-
+    encoder state = {self, tokens};
     const size_t first = tokens->count;
     const bool adds_bos = (flags & STOKER_ADD_SPECIAL) && self->info.adds_bos;
     if (adds_bos)
@@ -320,7 +317,6 @@ stoker_status tokenizer_encode(const tokenizer *self, slice text, unsigned flags
         tokens->count = first;
     free(state.symbols.items);
     free(state.heap.items);
-    free(state.recent);
     buffer_free(&state.composed);
     buffer_free(&state.spaced);
     return status;

@@ -214,6 +214,7 @@ static stoker_status index_tokens(tokenizer *self, stoker_error *error) {
     /* No file or text can be made to collide under a seed that it cannot know. */
     self->seed = (uint64_t)(clock_seconds() * 1e9) ^ (uintptr_t)self;
     self->words = ARENA_NEW(&self->memory, word_slot, slots);
+    self->known_words = arena_alloc(&self->memory, KNOWN_WORD_PAIRS, sizeof(*self->known_words));
     self->added = ARENA_NEW(&self->memory, added_token, self->added_count + 1);
     if (!self->splitter)
         self->adjacent = arena_alloc(&self->memory, 256, sizeof(*self->adjacent));

@@ -1,4 +1,4 @@
-/* Text to tokens and back. Once created, a tokenizer is only read, by any thread. */
+/* Text to tokens and back. Any thread may use a tokenizer. */
 #pragma once
 
 #include "format/model_file.h"

@@ -17,7 +17,11 @@
 #define KEY_WHOLE_WORDS "tokenizer.stoker.whole_words"
 #define KEY_END_TOKENS "tokenizer.stoker.end_token_ids"
 
-enum { MAX_TOKENS = 1 << 24 };
+enum {
+    PACKED_TOKEN_BITS = 21,
+    MAX_TOKENS = (1 << PACKED_TOKEN_BITS) - 1,
+    KNOWN_WORD_PAIRS = 1 << 15,
+};
 
 /* The numbers are those of tokenizer.ggml.token_type. */
 typedef enum token_type {
@@ -33,10 +37,8 @@ typedef struct token_entry {
     uint32_t offset, size; /* in `text` */
     uint32_t first_merge;  /* 1 + the rank of a merge that gives this token, or 0 */
     uint8_t type;
-    bool is_marker : 1, is_end : 1;
+    bool is_marker, is_end;
     bool is_indexed; /* a normal token, and the first with its text */
-    /* Learned while encoding: the merges turn this token's text into just this token. */
-    atomic_bool is_reachable;
 } token_entry;
 
 /* Merges are indexed by rank, and chained by the token that they give. */
@@ -65,6 +67,10 @@ struct tokenizer {
     word_slot *words; /* the normal tokens, by text */
     size_t word_mask;
     uint64_t seed;
+
+    /* Recent words of up to three tokens, by hash, since each request repeats a conversation. An
+     * entry is just the tokens, plus 1: they spell their own key, so threads need no lock. */
+    _Atomic uint64_t (*known_words)[2];
 
     merge_entry *merges;   /* NULL if `score_ranks` orders the merges */
     uint32_t *score_ranks; /* by token */
