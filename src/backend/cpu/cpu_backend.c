@@ -1,0 +1,249 @@
+/* The CPU as a back end: planning a graph's memory, and stepping through its nodes. */
+#include "backend/cpu/runner.h"
+#include "base/machine.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+static const node_kind *const node_kinds[] = {
+    [OP_EMBED] = &cpu_rowwise,       [OP_NORM] = &cpu_rowwise,
+    [OP_PROJECT] = &cpu_project,     [OP_HEAD_PROJECT] = &cpu_head_project,
+    [OP_ATTENTION] = &cpu_attention, [OP_EXPERTS] = &cpu_experts,
+    [OP_GATE] = &cpu_rowwise,        [OP_COMBINE] = &cpu_rowwise,
+    [OP_CONVOLVE] = &cpu_convolve,   [OP_DELTA] = &cpu_delta,
+    [OP_SELECT] = &cpu_rowwise,
+};
+
+static stoker_status probe(const backend_options *options, device_list *devices,
+                           stoker_error *error) {
+    cpu_kernels kernels;
+    TRY(cpu_kernels_choose(options ? options->isa : NULL, &kernels, error));
+    device found = {
+        .backend = &cpu_backend,
+        .name = "cpu",
+        .kind = DEVICE_CPU,
+        .memory_total = machine_memory_total(),
+        .memory_free = machine_memory_available(),
+        .shares_host_memory = true,
+    };
+    machine_cpu_name(found.description, sizeof found.description);
+    snprintf(found.features, sizeof found.features, "%s", kernels.name);
+    return ARRAY_PUSH(devices, found) ? STOKER_OK : FAIL_MEMORY(error);
+}
+
+/* The cache holds integers. llama.cpp's names stand for the one of the same size. */
+static stoker_status cache_bits(const char *type, int *bits, stoker_error *error) {
+    static const struct {
+        const char *name;
+        int bits;
+    } types[] = {{"i16", 16}, {"f16", 16}, {"bf16", 16}, {"i8", 8}, {"q8_0", 8}};
+    *bits = type ? 0 : 16;
+    for (size_t i = 0; type && i < COUNT_OF(types); i++)
+        if (strcasecmp(type, types[i].name) == 0)
+            *bits = types[i].bits;
+    if (!*bits)
+        return FAIL(error, STOKER_UNSUPPORTED,
+                    "the CPU has no KV cache of type %s: use i16 (or f16, bf16) or i8 (or q8_0)",
+                    type);
+    return STOKER_OK;
+}
+
+static node_run run_of(cpu_runner *self, size_t index, int rows, int outputs) {
+    const node *current = &self->model->nodes.items[index];
+    return (node_run){self, &self->kernels, current, &self->nodes[index],
+                      current->output_rows_only ? outputs : rows};
+}
+
+/* Lays out everything that a step works in, or only measures it while `self->work` is NULL. */
+static void carve_work(cpu_runner *self) {
+    const size_t rows = (size_t)self->limits.rows;
+    carver area = {self->work};
+    self->private = carve(&area, (size_t)self->threads * self->private_bytes);
+    self->places = CARVE(&area, row_place, rows);
+    for (int i = 0; i < self->turn_table_count; i++)
+        self->turn_tables[i].rows =
+            CARVE(&area, float, rows * 2 * self->turn_tables[i].form->pairs);
+    self->values = CARVE(&area, float, rows * self->model->arena_width);
+    self->shared = carve(&area, self->shared_bytes);
+    self->logits = CARVE(&area, float, (size_t)self->limits.outputs * self->model->vocabulary);
+    self->work_bytes = area.used;
+}
+
+static void carve_cache(cpu_runner *self) {
+    carver area = {self->cache};
+    self->states = CARVE(&area, float, (size_t)self->limits.states * self->model->state_floats);
+    for (page_pool pool = 0; pool < POOL_COUNT; pool++)
+        self->pages[pool] = carve(&area, (size_t)self->limits.pages[pool] * self->page_bytes[pool]);
+    self->cache_bytes = area.used;
+}
+
+static void measure_scratch(cpu_runner *self) {
+    const graph *model = self->model;
+    for (size_t i = 0; i < model->nodes.count; i++) {
+        const node_run run = run_of(self, i, self->limits.rows, self->limits.outputs);
+        carver shared = {0}, private = {0};
+        if (node_kinds[run.node->kind]->measure)
+            node_kinds[run.node->kind]->measure(&run, &shared, &private);
+        self->shared_bytes = MAX(self->shared_bytes, shared.used);
+        self->private_bytes = MAX(self->private_bytes, private.used);
+        self->nodes[i].only_outputs = i + 1 < model->nodes.count && run.node[1].output_rows_only;
+    }
+    carve_work(self);
+}
+
+/* Decides everything, and takes no large memory. Weights that may stay in the file are resident as
+ * far as `room` allows. */
+static stoker_status plan(const graph *model, const backend_options *options, uint64_t room,
+                          cpu_runner *self, stoker_error *error) {
+    *self = (cpu_runner){.model = model, .limits = options->limits};
+    if (options->requantize)
+        return FAIL(error, STOKER_UNSUPPORTED, "the CPU cannot requantize to %s",
+                    options->requantize);
+    int key_bits, value_bits;
+    TRY(cache_bits(options->key_type, &key_bits, error));
+    TRY(cache_bits(options->value_type, &value_bits, error));
+    TRY(cpu_kernels_choose(options->isa, &self->kernels, error));
+    self->threads = options->threads ? options->threads : machine_thread_count();
+    self->nodes = ARENA_NEW(&self->memory, node_plan, model->nodes.count);
+    self->caches = ARENA_NEW(&self->memory, cache_plan, model->caches.count);
+    self->turn_tables = ARENA_NEW(&self->memory, turn_table, model->nodes.count);
+    if (self->memory.failed)
+        return FAIL_MEMORY(error);
+    cpu_plan_caches(self, key_bits, value_bits);
+    cpu_plan_weights(self, room);
+    measure_scratch(self);
+    return STOKER_OK;
+}
+
+static stoker_status check(const device *target, const graph *model, const backend_options *options,
+                           backend_footprint *footprint, stoker_error *error) {
+    (void)target;
+    cpu_runner self;
+    const stoker_status status = plan(model, options, UINT64_MAX, &self, error);
+    if (status == STOKER_OK) {
+        const head_layout head = model->caches.count ? self.caches[0].head : (head_layout){0};
+        *footprint = (backend_footprint){
+            .weights = self.weight_bytes,
+            .pageable_weights = self.expert_bytes,
+            .scratch = self.work_bytes,
+            .page = {self.page_bytes[POOL_FULL], self.page_bytes[POOL_WINDOW]},
+            .state = model->state_floats * sizeof(float),
+            .commits_lazily = true,
+            .key_type = head.key_bits == 8 ? "i8" : "i16",
+            .value_type = head.value_bits == 8 ? "i8" : "i16",
+            .threads = self.threads,
+        };
+    }
+    arena_free(&self.memory);
+    return status;
+}
+
+static void free_runner(runner *loaded) {
+    cpu_runner *self = loaded;
+    if (!self)
+        return;
+    thread_pool_free(self->pool);
+    pages_free(self->weights, self->weight_bytes);
+    pages_free(self->work, self->work_bytes);
+    pages_free(self->cache, self->cache_bytes);
+    arena_free(&self->memory);
+    free(self);
+}
+
+static stoker_status take_memory(cpu_runner *self, stoker_error *error) {
+    cpu_plan_convolutions(self);
+    carve_cache(self);
+    self->work = pages_alloc(self->work_bytes, true);
+    self->cache = pages_alloc(self->cache_bytes, true);
+    if (!self->work || !self->cache || self->memory.failed)
+        return FAIL_MEMORY(error);
+    carve_work(self);
+    carve_cache(self);
+    return thread_pool_create(self->threads, &self->pool, error);
+}
+
+/* What the budget leaves for weights. */
+static uint64_t weight_room(const backend_options *options, const backend_footprint *costs) {
+    uint64_t others = costs->scratch + options->limits.states * costs->state;
+    for (page_pool pool = 0; pool < POOL_COUNT; pool++)
+        others += options->limits.pages[pool] * costs->page[pool];
+    return options->memory ? options->memory - MIN(others, options->memory) : UINT64_MAX;
+}
+
+static stoker_status load(const device *target, const graph *model, const backend_options *options,
+                          runner **loaded, stoker_error *error) {
+    backend_footprint costs;
+    TRY(check(target, model, options, &costs, error));
+    cpu_runner *self = malloc(sizeof *self);
+    if (!self)
+        return FAIL_MEMORY(error);
+    stoker_status status = plan(model, options, weight_room(options, &costs), self, error);
+    if (status == STOKER_OK)
+        status = take_memory(self, error);
+    if (status == STOKER_OK)
+        status = cpu_load_weights(self, options->observer, error);
+    if (status != STOKER_OK) {
+        free_runner(self);
+        return status;
+    }
+    report(options->observer, STOKER_LOG_INFO, "kernels: %s on %d thread%s", self->kernels.name,
+           self->threads, self->threads == 1 ? "" : "s");
+    if (self->expert_bytes < costs.pageable_weights)
+        report(options->observer, STOKER_LOG_WARNING,
+               "%.2f GB of experts do not fit in memory, and are read from the file as needed",
+               (double)(costs.pageable_weights - self->expert_bytes) / 1e9);
+    *loaded = self;
+    return STOKER_OK;
+}
+
+static stoker_status run(runner *loaded, const step *rows, step_result *result,
+                         stoker_error *error) {
+    (void)error;
+    cpu_runner *self = loaded;
+    const graph *model = self->model;
+    self->rows = rows;
+    for (const step_sequence *s = rows->sequences; s < rows->sequences + rows->sequence_count; s++)
+        for (int i = 0; i < s->row_count; i++)
+            self->places[s->first_row + i] = (row_place){s, s->position + i};
+    cpu_fill_turn_tables(self);
+    for (size_t i = 0; i < model->nodes.count; i++) {
+        node_run current = run_of(self, i, rows->row_count, rows->output_count);
+        if (current.rows == 0)
+            break;
+        current.y = i + 1 == model->nodes.count
+                        ? self->logits
+                        : self->values + current.node->arena_offset * (size_t)self->limits.rows;
+        node_kinds[current.node->kind]->run(&current);
+    }
+    *result = (step_result){.logits = self->logits};
+    return STOKER_OK;
+}
+
+static stoker_status copy_page(runner *loaded, page_pool pool, int from, int to,
+                               stoker_error *error) {
+    (void)error;
+    const cpu_runner *self = loaded;
+    const size_t bytes = self->page_bytes[pool];
+    memcpy(self->pages[pool] + to * bytes, self->pages[pool] + from * bytes, bytes);
+    return STOKER_OK;
+}
+
+static stoker_status copy_state(runner *loaded, int from, int to, stoker_error *error) {
+    (void)error;
+    const cpu_runner *self = loaded;
+    const size_t floats = self->model->state_floats;
+    memcpy(self->states + to * floats, self->states + from * floats, floats * sizeof(float));
+    return STOKER_OK;
+}
+
+const backend cpu_backend = {
+    .name = "cpu",
+    .probe = probe,
+    .check = check,
+    .load = load,
+    .run = run,
+    .copy_page = copy_page,
+    .copy_state = copy_state,
+    .free = free_runner,
+};

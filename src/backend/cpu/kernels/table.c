@@ -1,0 +1,14 @@
+#include "backend/cpu/kernels/parts.h"
+
+void LEVELED(fill_kernels)(cpu_kernels *kernels, bool has_bf16) {
+    has_bf16 = has_bf16 && LANES == 16;
+    *kernels = (cpu_kernels){0};
+    LEVELED(fill_pack)(kernels);
+    LEVELED(fill_prepare)(kernels, has_bf16);
+    LEVELED(fill_multiply_integer)(kernels);
+    LEVELED(fill_multiply_float)(kernels, has_bf16);
+    LEVELED(fill_rows)(kernels);
+    LEVELED(fill_delta)(kernels);
+    LEVELED(fill_heads)(kernels);
+    LEVELED(fill_attend)(kernels);
+}
