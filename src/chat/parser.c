@@ -163,12 +163,21 @@ static bool step_reasoning(pass *run) {
         return_to_text(run->parser);
         return true;
     }
+    /* Models repeat an opener that the prompt has written for them. */
+    const pattern_match open = try_marker(run, setup->reasoning->open, run->rest);
+    if (open.outcome == PATTERN_YES) {
+        consume(run, open.size);
+        run->parser->fresh = false;
+        return true;
+    }
     const bool may_call = setup->tools && !setup->bans_calls;
     const pattern_match call = try_marker(run, may_call ? run->calls->open : NULL, run->rest);
-    if (close.outcome == PATTERN_PARTIAL || call.outcome == PATTERN_PARTIAL)
+    if (close.outcome == PATTERN_PARTIAL || open.outcome == PATTERN_PARTIAL ||
+        call.outcome == PATTERN_PARTIAL)
         return false;
     if (call.outcome == PATTERN_YES)
         signal_piece(run, PIECE_ASIDE);
+    run->parser->fresh &= is_space(run->rest.data[0]);
     emit(run, PIECE_REASONING, consume(run, 1));
     return true;
 }
@@ -405,7 +414,7 @@ parser parser_start(const parser_setup *setup) {
     return (parser){
         .setup = *setup,
         .state = setup->in_reasoning ? PARSER_REASONING : PARSER_TEXT,
-        .fresh = !setup->in_answer && !setup->in_reasoning,
+        .fresh = !setup->in_answer,
         .spaces_due = setup->behind_marker && !setup->in_answer ? PATTERN_MAX_GAP : 0,
     };
 }

@@ -173,6 +173,14 @@ static void channels_and_frames_are_dropped(void **state) {
     CHECK("[THINK]", {"mistral", "[THINK]Hm[/THINK]Yes", "«think»Hm«text»Yes"});
 }
 
+static void the_prompt_can_open_the_reasoning(void **state) {
+    (void)state;
+    const transcript_setup setup = {
+        .parsing = {.reasoning = &generic_reasoning_syntax, .in_reasoning = true}};
+    expect_at_every_cut(&setup, "a <think></think> b", "«think»a <think>«text»b");
+    expect_at_every_cut(&setup, "\n<think>\na</think>b", "«think»a«text»b");
+}
+
 static void text_is_whole_utf8(void **state) {
     (void)state;
     const transcript_setup raw = {0};
@@ -301,6 +309,7 @@ int main(void) {
         cmocka_unit_test(a_cut_call_is_not_completed),
         cmocka_unit_test(a_call_in_reasoning_counts_only_as_the_last_word),
         cmocka_unit_test(channels_and_frames_are_dropped),
+        cmocka_unit_test(the_prompt_can_open_the_reasoning),
         cmocka_unit_test(text_is_whole_utf8),
         cmocka_unit_test(stop_strings_leave_reasoning_and_calls_alone),
         cmocka_unit_test(stop_strings_agree_with_a_plain_search),
