@@ -3,3 +3,6 @@ unit_tests += {
   'sampler': files('sampler_test.c'),
   'scheduler': files('scheduler_test.c', 'fake.c'),
 }
+
+# test_reuse.py runs this.
+executable('reuse_check', 'reuse_check.c', dependencies: core_dep)
