@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from cli.commands import ON_CPU, call, refusal
 from scripted_model import write_scripted_model
+from shape_model import write_shape_model
+from shapes import Shape
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 3
 
@@ -64,10 +66,13 @@ def read_predictions(path):
 
 @pytest.fixture(scope="module")
 def random_model(tmp_path_factory):
-    RANDOM_MODEL
+    shape = Shape("llama", 2, 128, 256, 2, 1, 64, vocabulary=513, rope_base=1e4)
+    return write_shape_model(tmp_path_factory.mktemp("random") / "model.gguf", shape, "F16")
 
 
-def test_perplexity_and_divergence_follow_from_the_saved_predictions(stoker, random_model, tmp_path):
+def test_the_figures_follow_from_the_saved_predictions(stoker, random_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
     def measure(*arguments):
         return call(stoker, "perplexity", "-m", random_model, *ON_CPU, *arguments)[0]
 
