@@ -121,7 +121,7 @@ bool print_text(slice text) {
 }
 
 void print_aside(slice text) {
-    const bool dim = console_is_terminal(stderr);
+    const bool dim = console_is_terminal(stderr) && slice_trim(text).size;
     flockfile(stderr);
     erase_progress();
     fputs(dim ? "\033[2m" : "", stderr);

@@ -99,7 +99,7 @@ static stoker_status too_little_memory(const engine_plan *plan, const sizes *lea
     const uint64_t cache_bytes = (uint64_t)MIN(cost_of(plan, least), 0x1p62);
     const uint64_t room = plan->options.memory;
     return FAIL(error, STOKER_NO_MEMORY,
-                "too little memory on %s: the model needs %s (%s of weights, %s of scratch and %s "
+                "too little memory on %s: the model needs %s (%s of resident weights, %s of scratch and %s "
                 "for a context of %d tokens), but %s %s; try %s",
                 plan->target.name, size_text_of(weights + costs->scratch + cache_bytes).text,
                 size_text_of(weights).text, size_text_of(costs->scratch).text,

@@ -13,7 +13,7 @@ from cli.commands import ON_CPU, call, refusal
 from scripted_model import write_scripted_model
 
 SCRIPTS = {
-    "": "Hello there, friend.",
+    "": ["Hello", " there", ",", " friend", "."],
     "Think": "<think>\nLet me see.\n</think>\n\nIt is four.",
     "Weather": "It is sunny.",
     "Escape": "a\x1b[2Jb",
