@@ -124,6 +124,7 @@ class Terminal:
             stdin=slave,
             stdout=slave,
             stderr=slave,
+            start_new_session=True,  # libedit passes a signal on to its whole process group
             env=os.environ | {"TERM": "xterm", "LC_ALL": "C", "EDITRC": os.devnull},
         )
         os.close(slave)

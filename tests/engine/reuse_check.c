@@ -42,14 +42,12 @@ static void submit(stoker_model *model, conversation *self, bool cold) {
         .ignore_eos = true,
         .report_tokens = true,
         .logprobs = true,
-        .top_logprobs = 2,
         .reuse_limit = cold,
     };
     check(stoker_submit(model, &request, &self->reply, &error), &error);
 }
 
-/* The next turn holds the reply of the first pass, so that all passes have the same prompts. */
-static void collect(conversation *self, const char *pass, bool keep) {
+static void collect(conversation *self, const char *pass) {
     stoker_error error;
     stoker_event event;
     printf("{\"pass\": \"%s\", \"tokens\": [", pass);
@@ -59,11 +57,8 @@ static void collect(conversation *self, const char *pass, bool keep) {
             break;
         if (event.type != STOKER_EVENT_TOKEN)
             continue;
-        printf("%s[%d, %.9g, %.9g]", count ? ", " : "", event.token.token, event.token.logprob,
-               event.top[0].logprob - event.top[1].logprob);
-        if (keep)
-            self->tokens[self->count + count] = event.token.token;
-        count++;
+        printf("%s[%d, %.9g]", count ? ", " : "", event.token.token, event.token.logprob);
+        self->tokens[self->count + count++] = event.token.token;
     }
     printf("], \"prompt\": %d, \"cached\": %d}\n", self->count, event.usage.cached_tokens);
     stoker_reply_free(self->reply);
@@ -91,10 +86,10 @@ int main(int count, char **words) {
                 append_message(&all[i], MESSAGE, (uint64_t)(1 + turn * CONVERSATIONS + i));
                 submit(model, &all[i], pass == 0);
                 if (!together)
-                    collect(&all[i], passes[pass], pass == 0);
+                    collect(&all[i], passes[pass]);
             }
             for (int i = 0; together && i < CONVERSATIONS; i++)
-                collect(&all[i], passes[pass], false);
+                collect(&all[i], passes[pass]);
         }
         stoker_model_free(model);
     }
