@@ -98,17 +98,17 @@ static stoker_status too_little_memory(const engine_plan *plan, const sizes *lea
     const uint64_t weights = costs->weights - (plan->pages_weights ? costs->pageable_weights : 0);
     const uint64_t cache_bytes = (uint64_t)MIN(cost_of(plan, least), 0x1p62);
     const uint64_t room = plan->options.memory;
-    return FAIL(error, STOKER_NO_MEMORY,
-                "too little memory on %s: the model needs %s (%s of resident weights, %s of scratch and %s "
-                "for a context of %d tokens), but %s %s; try %s",
-                plan->target.name, size_text_of(weights + costs->scratch + cache_bytes).text,
-                size_text_of(weights).text, size_text_of(costs->scratch).text,
-                size_text_of(cache_bytes).text, least->context,
-                room == options->memory ? "the budget is" : "what is free is",
-                size_text_of(room).text,
-                weights + costs->scratch < room && options->context
-                    ? "a shorter context"
-                    : "a smaller quantization or another device");
+    return FAIL(
+        error, STOKER_NO_MEMORY,
+        "too little memory on %s: the model needs %s (%s of resident weights, %s of scratch and %s "
+        "for a context of %d tokens), but %s %s; try %s",
+        plan->target.name, size_text_of(weights + costs->scratch + cache_bytes).text,
+        size_text_of(weights).text, size_text_of(costs->scratch).text,
+        size_text_of(cache_bytes).text, least->context,
+        room == options->memory ? "the budget is" : "what is free is", size_text_of(room).text,
+        weights + costs->scratch < room && options->context
+            ? "a shorter context"
+            : "a smaller quantization or another device");
 }
 
 static stoker_status check_footprint(engine_plan *plan, const sizes *chosen, stoker_error *error) {

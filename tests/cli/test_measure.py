@@ -18,7 +18,7 @@ TEXT = "The quick brown fox jumps over the lazy dog. " * 3
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_scripted_model(tmp_path_factory.mktemp("bench") / "=a,\"b\".gguf", "Hello there.")
+    return write_scripted_model(tmp_path_factory.mktemp("bench") / '=a,"b".gguf', "Hello there.")
 
 
 def test_bench_runs_every_combination(stoker, model):

@@ -75,7 +75,9 @@ def test_a_message_cannot_steer_the_terminal(stoker):
 
 def test_tokenize_takes_its_input_byte_for_byte(stoker, model, tmp_path):
     def ids(*arguments, given=b""):
-        return json.loads(call(stoker, "tokenize", "-m", model, "--ids", *arguments, given=given)[0])
+        return json.loads(
+            call(stoker, "tokenize", "-m", model, "--ids", *arguments, given=given)[0]
+        )
 
     text = "\ufeffa\r\n"
     (tmp_path / "text").write_bytes(text.encode())

@@ -80,9 +80,10 @@ static void too_little_memory_is_found_before_loading(void **state) {
     stoker_error error;
     fake_model model;
     stoker_model_options options = {.memory = 90 * FAKE_UNIT};
-    assert_fails(fake_plan(&model, FAKE_DENSE, options, false, &error), STOKER_NO_MEMORY,
-                 "needs 104 KiB (97.7 KiB of resident weights, 1000 B of scratch and 4.88 KiB for a context "
-                 "of 256 tokens), but the budget is 87.9 KiB");
+    assert_fails(
+        fake_plan(&model, FAKE_DENSE, options, false, &error), STOKER_NO_MEMORY,
+        "needs 104 KiB (97.7 KiB of resident weights, 1000 B of scratch and 4.88 KiB for a context "
+        "of 256 tokens), but the budget is 87.9 KiB");
     assert_ok(fake_plan(&model, FAKE_DENSE, options, true, &error));
     assert_true(model.plan.pages_weights);
 

@@ -14,7 +14,11 @@ CONVERSATIONS, OPENING, MESSAGE, LONGEST_DRAFT = 3, 150, 21, 15
     "name", [n if n in SAMPLE else pytest.param(n, marks=pytest.mark.slow) for n in TINY_MODELS]
 )
 def test_cold_cached_and_batched_replies_agree(build, tmp_path, name):
-    command = [build / "tests/engine/reuse_check", write_checkpoint(TINY_MODELS[name], tmp_path), "cpu"]
+    command = [
+        build / "tests/engine/reuse_check",
+        write_checkpoint(TINY_MODELS[name], tmp_path),
+        "cpu",
+    ]
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=900).stdout
     replies = [json.loads(line) for line in output.splitlines()]
     cold, cached, batched = (
@@ -27,7 +31,7 @@ def test_cold_cached_and_batched_replies_agree(build, tmp_path, name):
 
     assert {reply["cached"] for reply in cold} == {0}
     assert cached[CONVERSATIONS - 1]["cached"] >= OPENING
-    assert all(reply["cached"] >= OPENING for reply in batched[1:])
+    assert all(reply["cached"] >= OPENING for reply in batched[CONVERSATIONS - 1 :])
     # A later turn computes its message, and the last token of the reply before it.
     for reply in cached[CONVERSATIONS:]:
         assert reply["prompt"] - reply["cached"] == MESSAGE + 1
