@@ -68,6 +68,8 @@ static value latent_layer(builder *b, value x, rope rotation) {
     const int query_rows =
         low_rank ? key_size(b, "attention.q_lora_rank", MAX_WIDTH, REQUIRED) : heads * query_size;
 
+    key_integer(b, "attention.key_length", latent + turned, latent + turned, 0);
+
     enum { Q, KV, GATE, PARTS };
     matrix weights[PARTS];
     value products[PARTS];

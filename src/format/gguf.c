@@ -80,7 +80,8 @@ stoker_status fail_other_format(file_map map, const char *expected, stoker_error
         kind = "an HTML page, not a model; download it again from the file's own link";
     else if (slice_find(text, SLICE("://git-lfs.")) != NOT_FOUND)
         kind = "a Git LFS pointer, not a model; fetch the model with `git lfs pull`";
-    else if (start.size > 10 && memcmp(start.data + 4, "\0\0\0\0{\"", 6) == 0)
+    else if (strcmp(expected, "GGUF") == 0 && start.size > 10 &&
+             memcmp(start.data + 4, "\0\0\0\0{\"", 6) == 0)
         kind = "a safetensors file; give its folder, which must also hold config.json";
     if (kind)
         return FAIL(error, STOKER_INVALID, "the file is %s", kind);

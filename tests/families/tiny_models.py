@@ -79,11 +79,11 @@ def tiny(architecture, layout, class_name, model_type, **members):
     return TinyModel(architecture, layout, {k: v for k, v in config.items() if v is not None})
 
 
-def longrope(pairs):
+def longrope(pairs, original_context):
     return {
         "rope_type": "longrope",
         "rope_theta": 1e4,
-        "original_max_position_embeddings": ORIGINAL_CONTEXT,
+        "original_max_position_embeddings": original_context,
         "short_factor": [1 + i / 32 for i in range(pairs)],
         "long_factor": [1 + i / 2 for i in range(pairs)],
     }
@@ -193,7 +193,7 @@ TINY_MODELS = {
         "minicpm", layouts.llama, "MiniCPMForCausalLM", "minicpm",
         head_dim=None, num_attention_heads=2, tie_word_embeddings=True,
         scale_emb=4, scale_depth=1.0, dim_model_base=32,
-        max_position_embeddings=256, rope_scaling=longrope(16)),
+        rope_scaling=longrope(16, 4096)),
     "mistral3": tiny(
         "mistral3", layouts.llama, "Ministral3ForCausalLM", "ministral3",
         rope_parameters=yarn(1e4, 16.0, beta_fast=32.0, beta_slow=1.0, mscale=1.0,
@@ -226,7 +226,7 @@ TINY_MODELS = {
         "phi3", layouts.phi3, "Phi3ForCausalLM", "phi3",
         head_dim=None, hidden_size=128, num_attention_heads=2, num_key_value_heads=1,
         partial_rotary_factor=0.75, original_max_position_embeddings=ORIGINAL_CONTEXT,
-        rope_theta=1e4, rope_scaling=longrope(24)),
+        rope_theta=1e4, rope_scaling=longrope(24, ORIGINAL_CONTEXT)),
     "phi3-window": tiny(
         "phi3", layouts.phi3, "Phi3ForCausalLM", "phi3",
         head_dim=None, hidden_size=192, num_attention_heads=2, sliding_window=WINDOW,
@@ -304,7 +304,7 @@ def write_safetensors(path, weights, dtype="BF16"):
         if isinstance(values, tuple):
             kind, shape, encoded = values
         else:
-            shape, (kind, encoded) = values.shape, encode(np.ascontiguousarray(values), dtype)
+            shape, (kind, encoded) = values.shape, encode(values, dtype)
         offsets = [len(data), len(data) + len(encoded)]
         header[name] = {"dtype": kind, "shape": list(shape), "data_offsets": offsets}
         data += encoded
@@ -327,8 +327,12 @@ def write_checkpoint(model, folder, dtype="BF16", weights=None):
     return folder
 
 
+def quantize(stoker, source, path, recipe="F32"):
+    command = [stoker, "quantize", "-t", "1", source, path, recipe]
+    subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
 def write_gguf(stoker, model, path, recipe="F32"):
     """Through `stoker quantize`, which takes any `recipe`. Returns `path`."""
-    folder = write_checkpoint(model, path.with_suffix(".folder"))
-    subprocess.run([stoker, "quantize", folder, path, recipe], check=True, capture_output=True)
-    return path
+    return quantize(stoker, write_checkpoint(model, path.with_suffix(".folder")), path, recipe)
