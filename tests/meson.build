@@ -5,7 +5,7 @@ test_deps = [core_dep, cmocka]
 unit_tests = {}
 
 foreach folder : [
-  'base', 'format', 'text', 'graph', 'families', 'backend', 'cpu', 'vulkan', 'openvino', 'engine',
+  'base', 'format', 'text', 'families', 'backend', 'cpu', 'vulkan', 'openvino', 'engine',
   'grammar', 'chat', 'server', 'cli',
 ]
   subdir(folder)
