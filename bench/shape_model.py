@@ -73,7 +73,13 @@ def fitting_type(name: str, row: int) -> str:
     return next(kind for kind in (name, fallback, "F16") if row % TYPES[kind].block_weights == 0)
 
 
-def write_shape_model(path: Path, shape: Shape, recipe: str, seed: int = 0) -> Path:
+def write_shape_model(
+    path: Path,
+    shape: Shape,
+    recipe: str,
+    seed: int = 0,
+    tokenizer_keys: dict[str, Value] | None = None,
+) -> Path:
     model = describe(shape)
     rng = np.random.default_rng(seed)
     tensors: list[Tensor] = []
@@ -92,7 +98,7 @@ def write_shape_model(path: Path, shape: Shape, recipe: str, seed: int = 0) -> P
     if recipe in FILE_TYPES:
         metadata["general.file_type"] = FILE_TYPES[recipe]
     metadata |= {f"{shape.architecture}.{key}": value for key, value in model.keys.items()}
-    return write_gguf(path, metadata | tokenizer(shape.vocabulary), tensors)
+    return write_gguf(path, metadata | (tokenizer_keys or tokenizer(shape.vocabulary)), tensors)
 
 
 def main() -> None:
