@@ -18,14 +18,14 @@ typedef struct agent_options {
 #define AT(member) offsetof(agent_options, member)
 
 static const option options[] = {
-    {"--host", "ADDRESS", "the server's address", OPTION_STRING, AT(host),
+    {"--host", "ADDRESS", "The server's address", OPTION_STRING, AT(host),
      .fallback = SERVER_DEFAULT_HOST},
-    {"--port", "N", "the server's port", OPTION_INT, AT(port), 1, 65535, SERVER_DEFAULT_PORT},
-    {"-a --alias", "NAME", "the model's name, where the server offers several", OPTION_STRING,
+    {"--port", "N", "The server's port", OPTION_INT, AT(port), 1, 65535, SERVER_DEFAULT_PORT},
+    {"-a --alias", "NAME", "The model's name, where the server offers several", OPTION_STRING,
      AT(name)},
-    {"--api-key", "KEY", "the server's key, which goes into the configuration", OPTION_STRING,
+    {"--api-key", "KEY", "The server's key, which goes into the configuration", OPTION_STRING,
      AT(key)},
-    {"--settings", NULL, "print Pi's settings.json instead of its models.json", OPTION_FLAG,
+    {"--settings", NULL, "Print Pi's settings.json instead of its models.json", OPTION_FLAG,
      AT(settings)},
     {0},
 };
@@ -182,14 +182,13 @@ static const struct agent {
     const char *name;
     bool settings;
     void (*write)(arena *owner, const served_model *model, buffer *out);
-    const char *advice;
+    const char *home; /* of the file */
 } agents[] = {
     {"pi", false, write_pi,
-     "save this as ~/.pi/agent/models.json; `stoker agent pi --settings` prints the settings.json "
-     "that goes beside it"},
-    {"pi", true, write_pi_settings, "save this as ~/.pi/agent/settings.json"},
-    {"opencode", false, write_opencode, "save this as ~/.config/opencode/opencode.json"},
-    {"codex", false, write_codex, "save this as ~/.codex/config.toml"},
+     "~/.pi/agent/models.json; --settings prints the settings.json beside it"},
+    {"pi", true, write_pi_settings, "~/.pi/agent/settings.json"},
+    {"opencode", false, write_opencode, "~/.config/opencode/opencode.json"},
+    {"codex", false, write_codex, "~/.codex/config.toml"},
 };
 
 static int print_configuration(invocation *call, const struct agent *agent,
@@ -203,8 +202,8 @@ static int print_configuration(invocation *call, const struct agent *agent,
     buffer_free(&out);
     if (status != STOKER_OK)
         return print_failure(&error);
-    report(&call->model.observer, STOKER_LOG_INFO, "%s, or merge it into the file that is there",
-           agent->advice);
+    report(&call->model.observer, STOKER_LOG_INFO, "save this as, or merge it into, %s",
+           agent->home);
     return EXIT_SUCCESS;
 }
 

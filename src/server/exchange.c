@@ -251,16 +251,22 @@ int field_int(exchange *call, const json *object, const char *key, int min, int 
     return fallback;
 }
 
+static bool has_item(const char *list, const char *name) {
+    for (const char *at = list; (at = strstr(at, name)); at++)
+        if ((at == list || at[-1] == ' ') && strchr(",", at[strlen(name)]))
+            return true;
+    return false;
+}
+
 void exchange_ignore(exchange *call, slice what) {
-    char name[MAX_IGNORED_NAME + 1] = "";
+    char name[MAX_IGNORED_NAME + 1] = "_";
     /* It goes into a header. */
     for (size_t i = 0; i < MIN(what.size, MAX_IGNORED_NAME); i++)
         name[i] = isalnum((unsigned char)what.data[i]) ? what.data[i] : '_';
     const slice listed = buffer_slice(&call->ignored);
-    if (!what.size || slice_is(listed, name) || slice_ends_with(listed, SLICE("...")))
-        return;
-    buffer_printf(&call->ignored, "%s%s", listed.size ? ", " : "",
-                  listed.size < MAX_IGNORED_SIZE ? name : "...");
+    const char *item = listed.size < MAX_IGNORED_SIZE ? name : "...";
+    if (!has_item(listed.data, item))
+        buffer_printf(&call->ignored, "%s%s", listed.size ? ", " : "", item);
 }
 
 static bool needs_report(const exchange *call, const json *member) {

@@ -1,6 +1,6 @@
 """Kinds of fault that users have reported against other servers.
 
-Foreign pages are in test_refusals.py, and a prompt that a retry resumes in test_running.py.
+Foreign pages are in test_refusals.py; a retried prompt and a lost device in test_running.py.
 """
 
 import dataclasses

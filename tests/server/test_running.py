@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from scripted_model import write_scripted_model
 from server.support import CHAT, GREETING, chat, metrics, user
-from server_process import events, wait_for
+from server_process import ServerProcess, events, wait_for
 
 LONG = "x" * 60000  # far more than any test waits for
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "stream": True}
@@ -177,6 +177,34 @@ def test_a_full_queue_is_refused_at_once(serve, slow):
         assert answer.headers["Retry-After"] == "1"
     wait_for(lambda: gauge(server, "requests_deferred") == 0)
     assert chat(server, "Hi")["content"] == GREETING
+
+
+@pytest.mark.parametrize(
+    ("path", "last_line"),
+    [
+        (CHAT, 'data: {"error":{"message":'),
+        ("/v1/responses", 'data: {"type":"response.failed"'),
+        ("/v1/messages", 'data: {"type":"error"'),
+        ("/api/chat", '{"error":'),
+    ],
+)
+def test_a_lost_device_ends_the_reply_and_the_next_one_works(
+    build, slow, tmp_path, path, last_line
+):
+    lost = tmp_path / "lost"
+    program = build / "tests" / "server" / "faulty_stoker"
+    command = [program, "serve", "-m", slow, "-t", "1", "-b", "64", "--device", lost]
+    with ServerProcess(command, tmp_path / "log") as server:
+        with server.open(path, {"messages": user(LONG), "input": LONG, "stream": True}) as response:
+            wait_for(lambda: gauge(server, "requests_processing") == 1)
+            lost.touch()
+            last = response.read().decode().strip().splitlines()[-1]
+        assert last.startswith(last_line) and "the device was lost" in last
+        assert server.request("/health").status == 503
+        assert server.request(CHAT, {"messages": user("1+1?")}).status == 500
+        lost.unlink()
+        assert chat(server, "1+1?")["content"] == GREETING
+        assert server.request("/health").status == 200
 
 
 def test_sigterm_lets_a_running_reply_finish(serve, slow):
