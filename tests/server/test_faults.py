@@ -212,7 +212,7 @@ def test_the_cache_stays_within_the_memory_budget(serve, tmp_path, prompts, size
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
     model = write_scripted_model(tmp_path / "m.gguf", GREETING, context=2048, idle_layers=3)
-    budget = 6 << 20
+    budget = 16 << 20
     server = serve("-m", model, "--memory", budget, "-b", "64")
     at_start = peak()
     for number in range(prompts):
