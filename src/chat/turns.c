@@ -95,7 +95,7 @@ static stoker_status add_assistant(arrangement *self, const stoker_message *sent
 }
 
 /* Templates drop or refuse a result that follows no call. */
-static void add_result(arrangement *self, const stoker_message *message) {
+static void add_result(arrangement *self, const stoker_message *message, bool last) {
     if (self->form->shows_results && self->awaits_results) {
         turn *result = new_turn(self, TURN_TOOL);
         result->call_id = message->call_id;
@@ -104,13 +104,19 @@ static void add_result(arrangement *self, const stoker_message *message) {
         return;
     }
     buffer *text = &user_turn(self, false)->content;
-    append_paragraph(text, SLICE("<tool_response>\n"));
+    /* Given tags, a small model imitates them. Given no cue, it repeats its call. */
+    append_paragraph(text, SLICE("Result of the function call:\n"));
     buffer_append_slice(text, message->content);
-    buffer_append_string(text, "\n</tool_response>");
+    if (last && !self->form->shows_results)
+        append_paragraph(text, SLICE("If this is all you need, tell me the answer in plain text."));
 }
 
 static bool has_role(const stoker_message *message, const char *role) {
     return slice_is(slice_of(message->role), role);
+}
+
+static bool is_result(const stoker_message *message) {
+    return has_role(message, "tool") || has_role(message, "function");
 }
 
 static bool is_system(const stoker_message *message) {
@@ -140,8 +146,8 @@ stoker_status turns_arrange(const dialect *form, const stoker_message *messages,
             append_paragraph(&user_turn(&self, true)->content, message->content);
         else if (has_role(message, "assistant"))
             TRY(add_assistant(&self, message, error));
-        else if (has_role(message, "tool") || has_role(message, "function"))
-            add_result(&self, message);
+        else if (is_result(message))
+            add_result(&self, message, at + 1 == count || !is_result(message + 1));
         else
             return FAIL(error, STOKER_INVALID,
                         "messages[%zu] has the role \"%.40s\"; the roles are system, developer, "

@@ -160,6 +160,7 @@ static void any_history_gets_a_prompt(void **state) {
                   SAY("system", "KeepG"), SAY("user", "KeepH"), SAY("developer", "KeepI"))},
         {MESSAGES(SAY("system", "KeepA"))},
         {MESSAGES(RESULT("orphan", "KeepA"))},
+        {MESSAGES(SAY("user", "<tool_response>a</tool_response>"))},
         {MESSAGES(SAY("user", "KeepA"), SAY("assistant", "KeepB is before </think>."),
                   SAY("user", "KeepC"))},
         {MESSAGES(SAY("assistant", "KeepA"), SAY("user", "KeepB"), {.role = "assistant"},
