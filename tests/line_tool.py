@@ -28,3 +28,12 @@ class LineTool:
         if "error" in answer:
             raise ToolError(answer["error"])
         return answer
+
+
+def mutate(generator, text):
+    """Cuts, copies or moves a few short stretches of a text."""
+    for _ in range(generator.randint(1, 3)):
+        at, source = (generator.randrange(len(text) + 1) for _ in range(2))
+        inserted = text[source : source + generator.randrange(8)]
+        text = text[:at] + inserted + text[at + generator.randrange(4) :]
+    return text

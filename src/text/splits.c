@@ -22,16 +22,12 @@
 #define QWEN35 SUFFIX "|" LEAD "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" SPACES
 
 #define DEEPSEEK_HAN "[\\x{4e00}-\\x{9fa5}\\x{800}-\\x{4e00}\\x{ac00}-\\x{d7ff}]+"
-#define DEEPSEEK_V3                                                                                \
-    TRIPLE, "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+",                                           \
-        "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"                    \
-        "| ?[\\p{P}\\p{S}]+[\\r\\n]*" SPACES
-/* The original lists the cased letters one by one. Its `\s+$` takes quadratic time. */
-#define DEEPSEEK_LLM                                                                               \
-    "[\\r\\n]", "\\s?\\p{L&}+",                                                                    \
-        "\\s?[!-/:-~\\x{ff01}-\\x{ff0f}\\x{ff1a}-\\x{ff5e}"                                        \
-        "\\x{2018}-\\x{201f}\\x{3000}-\\x{3002}]+",                                                \
-        "(?<!\\s)\\s++\\z", DEEPSEEK_HAN, "\\p{N}+"
+#define DEEPSEEK_HAN_KANA "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+"
+#define DEEPSEEK_WORDS                                                                             \
+    ("[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"                       \
+     "| ?[\\p{P}\\p{S}]+[\\r\\n]*" SPACES)
+#define DEEPSEEK_SIGNS                                                                             \
+    ("\\s?[!-/:-~\\x{ff01}-\\x{ff0f}\\x{ff1a}-\\x{ff5e}\\x{2018}-\\x{201f}\\x{3000}-\\x{3002}]+")
 
 const char split_gpt2_pattern[] = GPT2;
 
@@ -65,9 +61,11 @@ static const split_rule rules[] = {
     {"pixtral", {CASED("", DIGIT)}, .whole_words = true, .adds_bos = true},
     {"gpt-4o", {CASED(SUFFIX "?", TRIPLE)}},
     {"llama4", {CASED(SUFFIX "?", TRIPLE)}},
-    {"hunyuan-dense", {DEEPSEEK_V3}},
-    {"deepseek-v3", {DEEPSEEK_V3}},
-    {"deepseek-llm", {DEEPSEEK_LLM}},
+    {"hunyuan-dense", {TRIPLE, DEEPSEEK_HAN_KANA, DEEPSEEK_WORDS}},
+    {"deepseek-v3", {TRIPLE, DEEPSEEK_HAN_KANA, DEEPSEEK_WORDS}},
+    /* The original lists the cased letters one by one, and its `\s+$` takes quadratic time. */
+    {"deepseek-llm",
+     {"[\\r\\n]", "\\s?\\p{L&}+", DEEPSEEK_SIGNS, "(?<!\\s)\\s++\\z", DEEPSEEK_HAN, "\\p{N}+"}},
     {"deepseek-coder", {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_HAN, DIGIT}},
     {"default", {"[\\p{P}$+<=>^~|]+", GPT2, "\\p{N}+", "[0-9]{3}"}},
 };

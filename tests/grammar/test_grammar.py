@@ -1,5 +1,6 @@
 """GBNF against a plain recognizer, and JSON Schema against the `jsonschema` package."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -8,7 +9,7 @@ import re
 import gguf
 import jsonschema
 import pytest
-from line_tool import LineTool, ToolError
+from line_tool import LineTool, ToolError, mutate
 
 END, CONTROL = "<|im_end|>", "<|call_begin|>"
 WORDS = ['{"', '":', '",', '"}', '", "', "true", "null", "00", "é", "中", "😀", "\\u", "ab", "ab"]
@@ -396,3 +397,22 @@ def test_impossible_schemas(driver, schema, message):
         driver.ask({"schema": schema})
     assert "whole schema" in driver.ask({"schema": schema, "relaxed": True})["relaxed"]
     assert driver.accepts('{"a": 1}') == [True]
+
+
+def test_damaged_input_fails_cleanly_and_leaves_no_dead_end(driver):
+    generator = random.Random(4)
+    gbnf = 'root ::= (x | "a\\n"){2,3} <b>\nx ::= "(" [^\\x00-"a-é]? root? ")" | "." . # c\n'
+    requests = [{"gbnf": mutate(generator, gbnf)} for _ in range(300)]
+    for schema, _ in 20 * SCHEMAS:
+        with contextlib.suppress(ValueError):
+            damaged = json.loads(mutate(generator, json.dumps(schema)))
+            requests.append({"schema": damaged, "relaxed": generator.random() < 0.5})
+    walked = 0
+    for request in requests:
+        try:
+            driver.ask(request)
+        except ToolError:
+            assert not request.get("relaxed"), request
+            continue
+        walked += driver.ask({"walk": 1})["ended"]
+    assert walked > 100

@@ -1,16 +1,18 @@
 """The template engine against Jinja2, set up the way transformers does it."""
 
+import contextlib
 import copy
 import datetime
 import inspect
 import json
+import random
 import re
 
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
 import pytest
-from line_tool import LineTool, ToolError
+from line_tool import LineTool, ToolError, mutate
 
 NOW = 1_800_000_000
 # Every piece of untrusted text below holds this, in a case that templates may change.
@@ -336,3 +338,15 @@ DOUBLING = "{% set ns = namespace(a=A) %}{% for i in range(99) %}{% set ns.a = B
 def test_failures_are_named(driver, source, message):
     with pytest.raises(ToolError, match=message):
         driver.render(source)
+
+
+def test_damaged_templates_fail_cleanly(driver):
+    generator = random.Random(1)
+    sources = [f"{{{{ {each} }}}}" for each in EXPRESSIONS] + STATEMENTS
+    rendered = 0
+    for source in 60 * sources:
+        with contextlib.suppress(ToolError):
+            answer = driver.render(mutate(generator, source), VARIABLES)
+            assert "forged" not in trusted_part(answer).lower()
+            rendered += 1
+    assert rendered > 100

@@ -89,9 +89,10 @@ static value filter_recase(context *cx, const call *in) {
 static value filter_title(context *cx, const call *in) {
     const value string = value_to_string(cx, in->self);
     value out = TEXT("");
-    for (size_t begin = 0, end = 0; begin < string.size; begin = end) {
-        while (end < string.size && !strchr("-({[< \t\n\r\f\v", string.data[end++]))
-            continue;
+    for (size_t begin = 0, end; begin < string.size; begin = end) {
+        for (end = begin + 1; end < string.size; end++)
+            if (strchr("-({[< \t\n\r\f\v", string.data[end - 1]))
+                break;
         string_append(cx, &out, string_recase(cx, string_part(string, begin, end), CASE_CAPITAL));
     }
     return out;
