@@ -83,7 +83,7 @@ int main(int count, char **words) {
                     all[i].count = 0;
                     append_message(&all[i], OPENING, 0);
                 }
-                append_message(&all[i], MESSAGE, (uint64_t)(1 + turn * CONVERSATIONS + i));
+                append_message(&all[i], MESSAGE, 1 + (uint64_t)turn * CONVERSATIONS + i);
                 submit(model, &all[i], pass == 0);
                 if (!together)
                     collect(&all[i], passes[pass]);
