@@ -332,6 +332,24 @@ static void eviction_takes_the_end_of_the_oldest_conversation(void **state) {
     rig_free(self);
 }
 
+static void the_instructions_outlive_the_conversation_that_first_read_them(void **state) {
+    (void)state;
+    rig *self = rig_create(FAKE_RECURRENT, (stoker_model_options){.parallel = 1});
+    int32_t tokens[1000], side[130];
+    fill_random(tokens, 1000, &self->seed);
+    fill_random(side, 130, &self->seed);
+    const int lengths[] = {200, 1000, 200}; /* the second fills the cache */
+    for (int i = 0; i < 3; i++) {
+        tokens[100] = i;
+        engine_request request = greedy_request(tokens, lengths[i], 3);
+        request.branch_points = &(size_t){100};
+        request.branch_point_count = 1;
+        assert_int_equal(ask(self, request, NULL).cached_tokens, i ? 100 : 0);
+        cached(self, side, 130);
+    }
+    rig_free(self);
+}
+
 static void memory_is_touched_only_as_needed(void **state) {
     (void)state;
     rig *self = rig_create(FAKE_WINDOWED, (stoker_model_options){.batch = 64});
@@ -491,6 +509,7 @@ int main(void) {
         cmocka_unit_test(a_cancelled_prompt_resumes_where_it_stopped),
         cmocka_unit_test(identical_prompts_in_flight_are_read_once),
         cmocka_unit_test(eviction_takes_the_end_of_the_oldest_conversation),
+        cmocka_unit_test(the_instructions_outlive_the_conversation_that_first_read_them),
         cmocka_unit_test(memory_is_touched_only_as_needed),
         cmocka_unit_test(a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt),
         cmocka_unit_test(jobs_that_outgrow_the_cache_together_all_finish),
