@@ -1,5 +1,6 @@
 #include "backend/openvino/feed.h"
 
+#include "base/half.h"
 #include "base/machine.h"
 #include "graph/formulas.h"
 
@@ -64,6 +65,15 @@ static void fill_mask(const kv_cache *cache, const piece *rows, uint16_t *out) {
     }
 }
 
+/* In place, from the end. */
+static void widen_halves(void *data, size_t count) {
+    for (uint8_t *bytes = data; count--;) {
+        uint16_t half;
+        memcpy(&half, bytes + count * sizeof half, sizeof half);
+        memcpy(bytes + count * sizeof(float), &(float){f16_to_float(half)}, sizeof(float));
+    }
+}
+
 /* Rows of padding are zero. */
 static void fill_input(const graph *model, const port *input, const piece *rows, void *data) {
     const attention_op *attention = &input->owner->attention;
@@ -83,6 +93,8 @@ static void fill_input(const graph *model, const port *input, const piece *rows,
         break;
     case PORT_MASK:
         fill_mask(cache_of(model, input->owner), rows, data);
+        if (input->type == ELEMENT_F32)
+            widen_halves(data, (size_t)shape_of(model, input, rows).at[3] * padded_rows(rows));
         break;
     case PORT_OUTPUT_ROWS:
         for (int row = rows->count - MAX(rows->output_count, 1); row < rows->count; row++)

@@ -43,13 +43,13 @@ static stoker_status choose_cache_type(settings *self, const device *target,
     if (options->value_type && strcasecmp(keys, options->value_type) != 0)
         return FAIL(error, STOKER_UNSUPPORTED, "%s needs one type for keys and values",
                     target->name);
-    const bool is_cpu = target->kind == DEVICE_CPU;
+    const bool is_cpu = target->kind == DEVICE_CPU, is_gpu = !is_cpu && !self->fixed_shapes;
     const struct {
         const char *name, *precision;
         bool offered;
     } types[] = {
-        {"f16", "f16", true},
-        {"f32", "f32", is_cpu || self->fixed_shapes},
+        {"f16", "f16", !is_gpu || property_has(self, "OPTIMIZATION_CAPABILITIES", "FP16")},
+        {"f32", "f32", true},
         {"bf16", "bf16", is_cpu},
         {"q8_0", is_cpu ? "u8" : "i8", !self->fixed_shapes},
     };

@@ -160,6 +160,11 @@ static int64_t past_slots(const translator *self, const kv_cache *cache) {
     return self->rows == ANY_SIZE ? ANY_SIZE : self->program->options.slots[cache_pool(cache)];
 }
 
+static wire widen(translator *self, wire x) {
+    return self->program->options.cache_type == ELEMENT_F32 ? x
+                                                            : ir_convert(self->ir, x, ELEMENT_F32);
+}
+
 /* Hands the rows' keys or values to the host, and returns those that came before. */
 static wire exchange(translator *self, port_kind kind, const kv_cache *cache, int size,
                      wire added) {
@@ -167,7 +172,7 @@ static wire exchange(translator *self, port_kind kind, const kv_cache *cache, in
     translate_output(self, kind, type, DIMS(1, cache->kv_heads, self->rows, size), added);
     const wire past = translate_input(
         self, kind, type, DIMS(1, cache->kv_heads, past_slots(self, cache), size), NULL);
-    return type == ELEMENT_F32 ? past : ir_convert(self->ir, past, ELEMENT_F32);
+    return widen(self, past);
 }
 
 static translated_cache fill_cache(translator *self, const attention_op *op,
@@ -235,12 +240,12 @@ wire translate_attention(translator *self, const attention_op *op) {
     if (op->k.width)
         *kv = fill_cache(self, op, cache);
     const int64_t width = self->rows == ANY_SIZE ? ANY_SIZE : past_slots(self, cache) + self->rows;
-    const wire mask =
-        translate_input(self, PORT_MASK, ELEMENT_F16, DIMS(1, 1, self->rows, width), same_window);
+    const wire mask = translate_input(self, PORT_MASK, self->program->options.cache_type,
+                                      DIMS(1, 1, self->rows, width), same_window);
     wire inputs[6] = {q};
     inputs[1] = extend(self, op, cache, cache->key_size, kv->past_keys, kv->keys);
     inputs[2] = extend(self, op, cache, cache->value_size, kv->past_values, kv->values);
-    inputs[3] = ir_convert(out, mask, ELEMENT_F32);
+    inputs[3] = widen(self, mask);
     inputs[4] = ir_float(out, op->scale);
     if (op->sinks)
         inputs[5] = ir_constant(out, ELEMENT_F32, DIMS(1, op->heads, 1, 1), op->sinks);
