@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+enum { FEWEST_FOLDED_LAYERS = 12 };
+
 const char *user_property(const backend_options *options, const char *key) {
     const char *found = NULL;
     const size_t size = strlen(key);
@@ -124,13 +126,16 @@ static void choose_for_gpu(settings *self, const device *target, const graph *mo
 }
 
 /* NPUW, a part of the NPU plugin, compiles each kind of layer only once. */
-static void choose_for_npu(settings *self) {
+static void choose_for_npu(settings *self, const graph *model) {
     self->device_name = "NPU";
     self->fixed_shapes = true;
     settings_set(self, "NPU_USE_NPUW", "YES");
     settings_set(self, "NPUW_DEVICES", "NPU");
     settings_set(self, "NPUW_FOLD", "YES");
     settings_set(self, "NPUW_FUNCALL_FOR_ALL", "YES");
+    /* Where it finds no repeated layers it cuts anywhere, and some cuts give wrong results. */
+    if (model->layer_count < FEWEST_FOLDED_LAYERS)
+        settings_set(self, "NPUW_ONLINE_PIPELINE", "NONE");
     /* The compiler gets the weights compressed. NPUW's own rewriting of them breaks stacks. */
     settings_set(self, "NPUW_DQ", "YES");
     settings_set(self, "NPUW_DQ_FULL", "NO");
@@ -160,7 +165,7 @@ stoker_status settings_choose(settings *self, const device *target, const graph 
     if (target->kind == DEVICE_CPU)
         choose_for_cpu(self);
     else if (target->kind == DEVICE_NPU)
-        choose_for_npu(self);
+        choose_for_npu(self, model);
     else
         choose_for_gpu(self, target, model);
     TRY(choose_cache_type(self, target, options, error));
