@@ -196,7 +196,7 @@ def gemma4_layer(c, index):
         if c["attention_k_eq_v"]:
             c |= {"num_key_value_heads": c["num_global_key_value_heads"]}
             absent += ("v_proj",)
-    attending = normed_attention(c, mean=0.55)  # its scores are not scaled down
+    attending = normed_attention(c, mean=head_size(c) ** -0.25 * 1.2)  # nothing else scales scores
     tensors = {name: kind for name, kind in attending.items() if name.split(".")[1] not in absent}
     tensors |= layer_norms(c, *GEMMA_NORMS) | {"layer_scalar": Random((1,), 0.1, 0.6)}
     wide = borrows and c.get("use_double_wide_mlp")

@@ -1,4 +1,4 @@
-"""Records what Hugging Face transformers makes of the tiny models. Needs torch and transformers.
+"""Records what Hugging Face transformers makes of the test models. Needs torch and transformers.
 
 cd tests && python -m families.record_transformers
 """
@@ -10,8 +10,10 @@ import numpy as np
 import torch
 import transformers
 from families.tiny_models import TINY_MODELS, write_checkpoint
-from families.whole_model import RECORDS, TOKENS, kept
+from families.whole_model import KEPT, RECORDS, TOKENS, kept
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from families import real_model
 
 
 def as_granite(model):
@@ -54,11 +56,25 @@ def record(model, folder):
     return kept(logits_of(write_checkpoint(model, folder, weights=weights), TOKENS))
 
 
+def record_real():
+    folder = real_model.cached_folder()
+    if not folder:
+        raise FileNotFoundError(f"download {real_model.REPOSITORY} first")
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(real_model.TEXT).input_ids
+    logits = logits_of(folder, tokens)
+    best = np.argsort(-logits, axis=1)[:, :KEPT]
+    return {
+        "real.tokens": np.array(tokens, np.int32),
+        "real.best": best.astype(np.int32),
+        "real.logits": np.take_along_axis(logits, best, axis=1),
+    }
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         records = {name: record(model, Path(scratch, name)) for name, model in TINY_MODELS.items()}
-    RECORDS.mkdir(exist_ok=True)
-    np.savez(RECORDS / "transformers.npz", version=transformers.__version__, **records)
+    records |= record_real()
+    np.savez_compressed(RECORDS / "transformers.npz", version=transformers.__version__, **records)
 
 
 if __name__ == "__main__":

@@ -158,6 +158,8 @@ def check_family(build, name, folder, device=REFERENCE, tolerance=None, **more):
     """The device agrees with the interpreter in every logit, and that with transformers."""
     model = TINY_MODELS[name]
     path = write_checkpoint(model, folder / name)
+    if "quantization_config" in model.config and device != REFERENCE:
+        tolerance = tolerance or INT8
     expected = check_file(build, path, device, tolerance, model.has_experts, **more)
     fault = disagreement(row_errors(kept(expected), record_of(name)), F32)
     assert not fault, f"{name} against transformers: {fault}"
