@@ -25,6 +25,9 @@ static void hear(void *user, const piece *next) {
         break;
     case PIECE_CALL:
         now->parameters = next->schema;
+        if (now == &self->referee->now && parameters_joint_rule(next->schema))
+            report(self->referee->observer, STOKER_LOG_WARNING, "tool \"%.64s\": not enforced: %s",
+                   next->text.data, parameters_joint_rule(next->schema));
         break;
     case PIECE_VALUE_BEGIN:
         now->value = matchers_begin_value(&self->referee->grammars, next->schema, now->parameters,

@@ -12,6 +12,32 @@ static const json *member_named(const json *object, slice key) {
     return NULL;
 }
 
+static const json *follow_reference(slice reference, const json *document) {
+    if (!slice_starts_with(reference, SLICE("#")))
+        return NULL;
+    for (size_t at = 2; at <= reference.size && document;) {
+        const slice rest = slice_from(reference, at);
+        const size_t size = MIN(slice_find(rest, SLICE("/")), rest.size);
+        document = member_named(document, slice_range(rest, 0, size));
+        at += size + 1;
+    }
+    return document;
+}
+
+/* Parameters that are only a reference take on its members, and keep their own definitions. */
+static json resolve_parameters(arena *memory, const json *parameters) {
+    const json *target = follow_reference(json_slice(json_get(parameters, "$ref")), parameters);
+    if (!json_is(target, JSON_OBJECT) || json_get(parameters, "properties"))
+        return parameters ? *parameters : (json){.type = JSON_NULL};
+    json resolved = no_members;
+    JSON_EACH (member, target)
+        json_push(memory, &resolved, *member);
+    JSON_EACH (member, parameters)
+        if (slice_is(member->key, "$defs") || slice_is(member->key, "definitions"))
+            json_set(memory, &resolved, member->key.data, *member);
+    return resolved;
+}
+
 /* The parser searches both lists at each token of a call. */
 enum { MAX_TOOLS = 4096, MAX_PARAMETERS = 1024 };
 
@@ -35,7 +61,8 @@ stoker_status tool_set_read(arena *memory, const stoker_request *request, tool_s
     JSON_EACH (tool, list) {
         const json *function = json_get(tool, "function");
         const char *name = json_string(json_get(function, "name"), "");
-        const json *parameters = json_get(function, "parameters");
+        const json resolved = resolve_parameters(memory, json_get(function, "parameters"));
+        const json *parameters = &resolved;
         if (!*name)
             return FAIL(error, STOKER_INVALID, "tools[%td] has no function.name",
                         tool - list->items);
@@ -47,7 +74,7 @@ stoker_status tool_set_read(arena *memory, const stoker_request *request, tool_s
             return FAIL(error, STOKER_INVALID, "tool \"%s\" has more than %d parameters", name,
                         MAX_PARAMETERS);
         if (!only || strcmp(only, name) == 0)
-            json_set(memory, &tools->callable, name, parameters ? *parameters : (json){0});
+            json_set(memory, &tools->callable, name, resolved);
     }
     if (memory->failed)
         return FAIL_MEMORY(error);
@@ -59,13 +86,29 @@ stoker_status tool_set_read(arena *memory, const stoker_request *request, tool_s
     return STOKER_OK;
 }
 
+const char *parameters_joint_rule(const json *parameters) {
+    static const char *const keywords[] = {"anyOf",
+                                           "oneOf",
+                                           "allOf",
+                                           "if",
+                                           "not",
+                                           "$ref",
+                                           "dependentRequired",
+                                           "dependentSchemas",
+                                           "patternProperties"};
+    for (size_t i = 0; i < COUNT_OF(keywords); i++)
+        if (json_get(parameters, keywords[i]))
+            return keywords[i];
+    return NULL;
+}
+
 /* JSON Schema allows unlisted properties by default, but in a call they are a model's mistake. */
 const json *parameters_known(const json *parameters) {
     if (!json_is_set(parameters))
         return &no_members;
     const json *properties = json_get(parameters, "properties");
     const json *others = json_get(parameters, "additionalProperties");
-    if (json_get(parameters, "patternProperties") || (others && json_bool(others, true)))
+    if (parameters_joint_rule(parameters) || (others && json_bool(others, true)))
         return NULL;
     if (json_is(properties, JSON_OBJECT))
         return properties;
@@ -74,21 +117,9 @@ const json *parameters_known(const json *parameters) {
 
 const json *parameters_schema(const json *parameters, slice key) {
     const json *schema = member_named(json_get(parameters, "properties"), key);
-    if (!schema && !json_get(parameters, "patternProperties"))
+    if (!schema && !parameters_joint_rule(parameters))
         schema = json_get(parameters, "additionalProperties");
     return json_is(schema, JSON_OBJECT) ? schema : NULL;
-}
-
-static const json *follow_reference(slice reference, const json *document) {
-    if (!slice_starts_with(reference, SLICE("#")))
-        return NULL;
-    for (size_t at = 2; at <= reference.size && document;) {
-        const slice rest = slice_from(reference, at);
-        const size_t size = MIN(slice_find(rest, SLICE("/")), rest.size);
-        document = member_named(document, slice_range(rest, 0, size));
-        at += size + 1;
-    }
-    return document;
 }
 
 static unsigned type_bits(const json *name) {

@@ -12,6 +12,8 @@ typedef struct tool_set {
 stoker_status tool_set_read(arena *memory, const stoker_request *request, tool_set *tools,
                             stoker_error *error);
 
+/* A keyword that spans the parameters and may add to them, or NULL. None is enforced. */
+const char *parameters_joint_rule(const json *parameters);
 /* The object whose keys are the only arguments allowed, or NULL if any name will do. */
 const json *parameters_known(const json *parameters);
 /* The schema of one argument, or NULL. */

@@ -83,6 +83,19 @@ static void a_call_must_fit_its_tool(void **state) {
            WRITE "a\n</parameter>\n<¦/", WRITE "a\n</parameter>\n<parameter=¦x", WRITE "a¦");
 }
 
+static void parameters_can_be_indirect(void **state) {
+    (void)state;
+    const stoker_request referred = {
+        .tools = "[{\"function\":{\"name\":\"set\",\"parameters\":{\"$ref\":\"#/$defs/"
+                 "p\",\"$defs\":{\"n\":{\"type\":\"integer\"},\"p\":{\"properties\":{\"a\":{\"$"
+                 "ref\":\"#/$defs/n\"}}}}}}}]"};
+    EXPECT("hermes", &referred, SET "\"a\": 1}", SET "\"a\": ¦t", SET "\"¦b");
+    const stoker_request joint = {
+        .tools = "[{\"function\":{\"name\":\"set\",\"parameters\":{\"properties\":{\"a\":{}},"
+                 "\"oneOf\":[{\"properties\":{\"b\":{}}}]}}}]"};
+    EXPECT("hermes", &joint, SET "\"b\": 1}");
+}
+
 static void tool_choice_is_kept(void **state) {
     (void)state;
     EXPECT("mistral", (&(stoker_request){.tools = tools, .tool_choice = STOKER_TOOLS_REQUIRED}),
@@ -168,6 +181,7 @@ static void every_allowed_path_gives_a_valid_call(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_call_must_fit_its_tool),
+        cmocka_unit_test(parameters_can_be_indirect),
         cmocka_unit_test(tool_choice_is_kept),
         cmocka_unit_test(a_schema_binds_only_the_answer),
         cmocka_unit_test(every_allowed_path_gives_a_valid_call),

@@ -136,6 +136,17 @@ static void each_family_is_recognised(void **state) {
         {"LFM2.5-8B", "python", "<think>"},
         {"gpt-oss", "harmony", "<|channel|>analysis<|message|>"},
         {"gemma-2", "generic"},
+        {"Hermes-3", "hermes"},
+        {"GLM-4.6", "arg-key", "<think>"},
+        {"Devstral", "mistral"},
+        {"Seed", "seed", "<seed:think>"},
+        {"DeepSeek-V3.1", "deepseek-v3", "<think>"},
+        {"DeepSeek-V4.", "dsml", "<think>"},
+        {"MiniMax-M2", "minimax", "<think>"},
+        {"Kimi-K2-Instruct", "kimi"},
+        {"command-r7b", "cohere", "<|START_THINKING|>"},
+        {"Nemotron-Nano-v2", "nemotron", "<think>"},
+        {"functionary-medium-v3.1", "functionary"},
         {"gemma-4-31B-it.", "gemma", "<|channel>thought"},
     };
     for (size_t i = 0; i < COUNT_OF(expected); i++) {
