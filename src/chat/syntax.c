@@ -35,7 +35,9 @@
 
 #define FENCED NAME "\n```json\n{"
 #define DEEPSEEK_CALL "<｜tool▁call▁begin｜>"
-#define KIMI_CALL "<|tool_call_begin|>" COMMIT "functions." NAME ":" ID "<|tool_call_argument_begin|>{"
+#define R1_CALL DEEPSEEK_CALL COMMIT "function<｜tool▁sep｜>" FENCED
+#define KIMI_CALL                                                                                  \
+    "<|tool_call_begin|>" COMMIT "functions." NAME ":" ID "<|tool_call_argument_begin|>{"
 #define COHERE_CALL                                                                                \
     "\n{\"" COMMIT "tool_call_id\": \"" ID "\", \"tool_name\": \"" NAME "\", \"parameters\": {"
 #define HARMONY_FORMAT MAYBE(" " MAYBE("<|constrain|>") EITHER("json", "code")) GAP "<|message|>"
@@ -137,8 +139,8 @@ const call_syntax call_syntaxes[] = {
         .name = "deepseek-r1",
         .clue = "<｜tool▁sep｜>",
         JSON_ARGUMENTS,
-        .open = MAYBE("<｜tool▁calls▁begin｜>" GAP) DEEPSEEK_CALL COMMIT "function<｜tool▁sep｜>" FENCED,
-        .next = "\n```" GAP "<｜tool▁call▁end｜>\n" DEEPSEEK_CALL COMMIT "function<｜tool▁sep｜>" FENCED,
+        .open = MAYBE("<｜tool▁calls▁begin｜>" GAP) R1_CALL,
+        .next = "\n```" GAP "<｜tool▁call▁end｜>\n" R1_CALL,
         .close = "\n```" GAP "<｜tool▁call▁end｜>" MAYBE(GAP "<｜tool▁calls▁end｜>"),
     },
     {
