@@ -84,7 +84,7 @@ static int answer_once(invocation *call, stoker_model *model, const run_input *i
     request.stops = stops;
     request.stop_count = own->stops.count;
     request.schema = own->schema;
-    request.grammar = input->grammar.size ? input->grammar.data : NULL;
+    request.grammar = own->grammar || own->grammar_file ? buffer_slice(&input->grammar).data : NULL;
     request.ignore_eos = own->ignore_eos;
     request.transient = true;
 

@@ -124,7 +124,7 @@ def test_classes_cover_exactly_their_characters(driver):
 
 
 def test_notation(driver):
-    source = '\ufeff# A list\r\nroot ::= item_1 ("," # more\r\n item_1){1, 2}\r\n | <a>\r\n'
+    source = '\ufeff# A list\rroot ::= item_1 ("," # more\r\n item_1){1, 2}\r\n | <a>\r\n'
     driver.ask({"gbnf": source + 'item_1 ::= [a\\]-] | "\\x41\\n\\"é"'})
     verdicts = driver.match("a", "a,]", 'a,-,A\n"é', "<a>", "b")
     assert verdicts == ["begun", "whole", "finished", "finished", "refused"]

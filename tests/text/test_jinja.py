@@ -257,6 +257,7 @@ STATEMENTS = [
     "{% set a | trim | upper %} {{ s }}{% set n = 1 %}{% endset %}{{ a }}{{ n }}",
     "{% filter upper %}a{{ s }}{% endfilter %}{% with a = 1, b = 2 %}{{ b }}{% endwith %}{{ a }}",
     "{% set _ = l.append(s) %}{% set _ = l.extend(l) %}{{ l.pop(0) }}{{ l.pop() }}{{ l }}",
+    "{%\xa0if\xa0n\xa0%}a\rb{% endif %}",
     "{% if x %}{{ n|novel }}{% endif %}",
 ]
 REFUSED = [

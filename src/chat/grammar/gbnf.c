@@ -102,8 +102,12 @@ static bool take(compiler *self, const char *text) {
 }
 
 static void skip_space(compiler *self) {
-    while (self->rest.size > 0 && (isspace((uint8_t)*self->rest.data) || *self->rest.data == '#'))
-        skip(self, *self->rest.data == '#' ? slice_find(self->rest, SLICE("\n")) : 1);
+    for (bool in_comment = false; self->rest.size > 0; skip(self, 1)) {
+        const char c = *self->rest.data;
+        in_comment = c == '#' || (in_comment && c != '\n' && c != '\r');
+        if (!in_comment && !isspace((uint8_t)c))
+            return;
+    }
 }
 
 static slice take_name(compiler *self) {

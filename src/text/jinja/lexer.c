@@ -160,7 +160,7 @@ static void read_code(lexer *self, char mark) {
         } else if (isdigit((uint8_t)first)) {
             read_number(self);
         } else if (is_name_byte(first)) {
-            while (is_name_byte(*self->at))
+            while (is_name_byte(*self->at) && leading_space(rest_of(self)) == 0)
                 self->at++;
             add(self, LEXEME_NAME, (slice){begin, (size_t)(self->at - begin)});
         } else {
