@@ -137,10 +137,12 @@ static void write_pi(arena *owner, const served_model *model, buffer *out) {
 }
 
 static void write_pi_settings(arena *owner, const served_model *model, buffer *out) {
+    /* Pi keeps 4096 tokens unused, and asks for replies of one token if it compacts any later. */
+    const int reserve = MAX(output_limit(model), MIN(6144, model->context / 8 * 5));
     json_format(out,
                 "{'defaultProvider':'stoker','defaultModel':%s,"
                 "'compaction':{'reserveTokens':%d,'keepRecentTokens':%d}}",
-                model->name, output_limit(model), MIN(model->context / 8, 20000));
+                model->name, reserve, MIN(model->context / 8, 20000));
     lay_out(owner, out);
 }
 

@@ -233,8 +233,9 @@ static void load(catalog *self, catalog_entry *entry) {
     if (outcome.status == STOKER_NO_MEMORY && make_room(self))
         return;
 
-    entry->wanted = 0;
     entry->summary.failed = outcome.status != STOKER_OK;
+    entry->closing = !entry->summary.failed && !entry->wanted; /* unloaded in the meantime */
+    entry->wanted = 0;
     entry->summary.state = entry->summary.failed ? MODEL_UNLOADED : MODEL_LOADED;
     if (!entry->summary.failed) {
         entry->model = model;

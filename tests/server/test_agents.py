@@ -83,6 +83,10 @@ def test_a_configuration_without_a_server(stoker, scripted, closed_port):
     for flags, context in ((["-c", 9000], 9000), (["-m", scripted, "--device", "cpu"], 4096)):
         settings = tomllib.loads(configuration(stoker, "codex", *flags).stdout)
         assert settings["model_context_window"] == context
+    compaction = json.loads(configuration(stoker, "pi", "--settings", "-c", 8192).stdout)[
+        "compaction"
+    ]
+    assert compaction == {"reserveTokens": 5120, "keepRecentTokens": 1024}
     assert configuration(stoker, "emacs").returncode == 2
 
 
