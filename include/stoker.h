@@ -76,6 +76,10 @@ stoker_status stoker_inspect(const char *path, char **json, stoker_error *error)
  * whose "available" is false. */
 stoker_status stoker_devices(char **json_text, stoker_error *error);
 
+/* Hands over the folder where models keep prompts, and gives the bytes that it holds. With `clear`
+ * they are deleted. */
+stoker_status stoker_disk_cache(bool clear, char **folder, uint64_t *bytes, stoker_error *error);
+
 /* ---- Models ---- */
 
 typedef struct stoker_model stoker_model;
@@ -87,15 +91,18 @@ typedef struct stoker_model_options {
     const char *value_type;    /* likewise */
     const char *requantize;    /* the only way that weights change at load */
     const char *chat_template; /* Jinja source to use instead of the model's own */
+    const char *draft_model;   /* a small model with the same vocabulary, to guess tokens ahead */
+    const char *draft_device;  /* where that runs; NULL for the model's device */
     const char *const *openvino_properties; /* "KEY=VALUE", up to a NULL */
     int threads;
-    int context;      /* most tokens in one conversation */
-    int batch;        /* most tokens in one step; if 0, steps are also kept under a second */
-    int parallel;     /* most replies in progress at once */
-    uint64_t memory;  /* bytes for weights and caches together */
-    bool accelerator; /* "auto" must not choose the CPU while an accelerator can serve */
-    bool no_drafts;   /* never guess tokens ahead; replies are the same either way */
-    bool text_only;   /* load the tokenizer and template, and no weights */
+    int context;         /* most tokens in one conversation */
+    int batch;           /* most tokens in one step; if 0, steps are also kept under a second */
+    int parallel;        /* most replies in progress at once */
+    uint64_t memory;     /* bytes for weights and caches together */
+    uint64_t disk_cache; /* most bytes of prompts that all models keep on disk; 0 keeps none */
+    bool accelerator;    /* "auto" must not choose the CPU while an accelerator can serve */
+    bool no_drafts;      /* never guess tokens ahead; replies are the same either way */
+    bool text_only;      /* load the tokenizer and template, and no weights */
     stoker_observer observer;
 } stoker_model_options;
 
@@ -230,6 +237,9 @@ typedef struct stoker_request {
     size_t reuse_limit;      /* if not 0, take fewer than this many tokens from the cache */
     bool transient;          /* keep nothing of it in the cache */
     const char *cache_scope; /* requests share cached prompts only within a scope */
+    /* Once the reply has ended and is freed, use idle time to read the conversation in the form
+     * that its next turn will have. Never on battery. */
+    bool prepares_next_turn;
 } stoker_request;
 
 typedef enum stoker_finish {
@@ -240,14 +250,31 @@ typedef enum stoker_finish {
     STOKER_FINISH_CONTEXT, /* the context is full */
 } stoker_finish;
 
+typedef enum stoker_miss_cause {
+    STOKER_MISS_NONE,
+    STOKER_MISS_CHANGED, /* the prompt departs from an earlier one, which the rest of it repeats */
+    STOKER_MISS_EVICTED, /* the cache has no place to resume from where it could have */
+} stoker_miss_cause;
+
+/* Why tokens that the model had read before were read again. */
+typedef struct stoker_cache_miss {
+    stoker_miss_cause cause;
+    int position; /* of the first token that changed, or that was no longer kept */
+    int tokens;
+    double seconds;
+    char place[96]; /* such as "in message 3 (assistant)"; empty for a raw prompt */
+} stoker_cache_miss;
+
 typedef struct stoker_usage {
     int prompt_tokens; /* cached ones included */
     int cached_tokens;
-    int read_tokens; /* prompt tokens so far, cached ones included */
+    int restored_tokens; /* cached ones that came from disk */
+    int read_tokens;     /* prompt tokens so far, cached ones included */
     int generated_tokens, reasoning_tokens;
     int drafted_tokens, accepted_tokens; /* guessed ahead, and guessed right */
     /* Reading the prompt ends with the first token. Generation runs from there to the last. */
     double queue_seconds, prompt_seconds, generation_seconds;
+    stoker_cache_miss miss;
 } stoker_usage;
 
 typedef struct stoker_logprob {

@@ -41,6 +41,14 @@ typedef struct backend_options {
     const stoker_observer *observer;
 } backend_options;
 
+/* The things that a back end holds for the engine, by number. */
+typedef enum slot_kind {
+    SLOT_FULL_PAGE = POOL_FULL,
+    SLOT_WINDOW_PAGE = POOL_WINDOW,
+    SLOT_STATE,
+    SLOT_KINDS,
+} slot_kind;
+
 /* What a graph costs on a device, in bytes. */
 typedef struct backend_footprint {
     uint64_t weights, scratch;
@@ -50,7 +58,11 @@ typedef struct backend_footprint {
     bool commits_lazily;  /* pages and states cost nothing until they are first used */
     const char *key_type, *value_type;
     int threads;
-    int default_context; /* if not 0, the most to take unless the user asks for more */
+    int default_context;        /* if not 0, the most to take unless the user asks for more */
+    uint64_t saved[SLOT_KINDS]; /* what `save` writes; 0 for a kind that the graph does not use */
+    /* Saved bytes only go back to the same build, model, options, device and KV types. This is a
+     * hash of anything else that their meaning depends on, or 0. */
+    uint64_t saved_form;
 } backend_footprint;
 
 /* A graph loaded on a device. Each back end defines the struct that it points to. */
@@ -82,6 +94,13 @@ struct backend {
     /* These take effect before the next step. */
     stoker_status (*copy_page)(runner *self, page_pool pool, int from, int to, stoker_error *error);
     stoker_status (*copy_state)(runner *self, int from, int to, stoker_error *error);
+
+    /* Move one slot to and from host memory of any alignment, in the device's own form, where all
+     * zeros is a valid content. No sequence is open on a slot that is restored. Without these two,
+     * nothing is cached on disk. */
+    stoker_status (*save)(runner *self, slot_kind kind, int slot, void *bytes, stoker_error *error);
+    stoker_status (*restore)(runner *self, slot_kind kind, int slot, const void *bytes,
+                             stoker_error *error);
 
     void (*free)(runner *self);
 };

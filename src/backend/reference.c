@@ -1,5 +1,5 @@
 /* The f32 interpreter as a device, so that any command can run on the oracle. */
-#include "backend/backend.h"
+#include "backend/host_slots.h"
 #include "base/machine.h"
 #include "graph/interpreter.h"
 
@@ -47,7 +47,9 @@ static stoker_status check(const device *target, const graph *model, const backe
         .threads = options->threads ? options->threads : machine_thread_count(),
     };
     for (page_pool pool = 0; pool < POOL_COUNT; pool++)
-        footprint->page[pool] = sizeof(float) * interpreter_page_floats(model, pool);
+        footprint->page[pool] = footprint->saved[pool] =
+            sizeof(float) * interpreter_page_floats(model, pool);
+    footprint->saved[SLOT_STATE] = footprint->state;
     return STOKER_OK;
 }
 
@@ -75,21 +77,13 @@ static stoker_status run(runner *loaded, const step *rows, step_result *result,
     return STOKER_OK;
 }
 
-static stoker_status copy_page(runner *loaded, page_pool pool, int from, int to,
-                               stoker_error *error) {
-    (void)error;
-    reference_runner *self = loaded;
-    memcpy(interpreter_page(self->oracle, pool, to), interpreter_page(self->oracle, pool, from),
-           sizeof(float) * interpreter_page_floats(self->model, pool));
-    return STOKER_OK;
-}
-
-static stoker_status copy_state(runner *loaded, int from, int to, stoker_error *error) {
-    (void)error;
-    reference_runner *self = loaded;
-    memcpy(interpreter_state(self->oracle, to), interpreter_state(self->oracle, from),
-           sizeof(float) * self->model->state_floats);
-    return STOKER_OK;
+static host_slot locate_slot(runner *loaded, slot_kind kind, int slot) {
+    const reference_runner *self = loaded;
+    if (kind == SLOT_STATE)
+        return (host_slot){interpreter_state(self->oracle, slot),
+                           sizeof(float) * self->model->state_floats};
+    return (host_slot){interpreter_page(self->oracle, (page_pool)kind, slot),
+                       sizeof(float) * interpreter_page_floats(self->model, (page_pool)kind)};
 }
 
 static void free_runner(runner *loaded) {
@@ -105,7 +99,6 @@ const backend reference_backend = {
     .check = check,
     .load = load,
     .run = run,
-    .copy_page = copy_page,
-    .copy_state = copy_state,
+    HOST_SLOT_FUNCTIONS,
     .free = free_runner,
 };

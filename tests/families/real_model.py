@@ -9,10 +9,13 @@ TEXT = (
     "<|im_start|>assistant\nOne lets steam into the cylinder, and the other lets it out.<|im_end|>"
 )
 
+# Found on import, before the tests get a cache folder of their own.
+CACHES = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+HUB = Path(
+    os.environ.get("HF_HUB_CACHE", Path(os.environ.get("HF_HOME", CACHES / "huggingface")) / "hub")
+)
+
 
 def cached_folder():
-    caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    home = Path(os.environ.get("HF_HOME", caches / "huggingface"))
-    hub = Path(os.environ.get("HF_HUB_CACHE", home / "hub"))
-    snapshots = hub / f"models--{REPOSITORY.replace('/', '--')}" / "snapshots"
+    snapshots = HUB / f"models--{REPOSITORY.replace('/', '--')}" / "snapshots"
     return next((path.parent for path in snapshots.glob("*/model.safetensors")), None)

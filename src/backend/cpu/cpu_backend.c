@@ -1,5 +1,6 @@
 /* The CPU as a back end: planning a graph's memory, and stepping through its nodes. */
 #include "backend/cpu/runner.h"
+#include "backend/host_slots.h"
 #include "base/machine.h"
 
 #include <stdio.h>
@@ -133,6 +134,8 @@ static stoker_status check(const device *target, const graph *model, const backe
             .key_type = head.key_bits == 8 ? "i8" : "i16",
             .value_type = head.value_bits == 8 ? "i8" : "i16",
             .threads = self.threads,
+            .saved = {self.page_bytes[POOL_FULL], self.page_bytes[POOL_WINDOW],
+                      model->state_floats * sizeof(float)},
         };
     }
     arena_free(&self.memory);
@@ -220,21 +223,12 @@ static stoker_status run(runner *loaded, const step *rows, step_result *result,
     return STOKER_OK;
 }
 
-static stoker_status copy_page(runner *loaded, page_pool pool, int from, int to,
-                               stoker_error *error) {
-    (void)error;
-    const cpu_runner *self = loaded;
-    const size_t bytes = self->page_bytes[pool];
-    memcpy(self->pages[pool] + to * bytes, self->pages[pool] + from * bytes, bytes);
-    return STOKER_OK;
-}
-
-static stoker_status copy_state(runner *loaded, int from, int to, stoker_error *error) {
-    (void)error;
+static host_slot locate_slot(runner *loaded, slot_kind kind, int slot) {
     const cpu_runner *self = loaded;
     const size_t floats = self->model->state_floats;
-    memcpy(self->states + to * floats, self->states + from * floats, floats * sizeof(float));
-    return STOKER_OK;
+    if (kind == SLOT_STATE)
+        return (host_slot){self->states + slot * floats, floats * sizeof(float)};
+    return (host_slot){self->pages[kind] + slot * self->page_bytes[kind], self->page_bytes[kind]};
 }
 
 const backend cpu_backend = {
@@ -243,7 +237,6 @@ const backend cpu_backend = {
     .check = check,
     .load = load,
     .run = run,
-    .copy_page = copy_page,
-    .copy_state = copy_state,
+    HOST_SLOT_FUNCTIONS,
     .free = free_runner,
 };

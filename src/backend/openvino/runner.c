@@ -1,4 +1,5 @@
 /* The back end: a step is one or more runs for each of its sequences, each in a lane of its own. */
+#include "backend/host_slots.h"
 #include "backend/openvino/devices.h"
 #include "backend/openvino/feed.h"
 #include "base/machine.h"
@@ -121,20 +122,12 @@ static stoker_status run(runner *loaded, const step *rows, step_result *result,
     return STOKER_OK;
 }
 
-static stoker_status copy_page(runner *loaded, page_pool pool, int from, int to,
-                               stoker_error *error) {
-    (void)error;
+static host_slot locate_slot(runner *loaded, slot_kind kind, int slot) {
     const host_cache *cache = &((openvino_runner *)loaded)->cache;
-    const size_t size = cache->page_bytes[pool];
-    memcpy(cache->pages[pool] + size * to, cache->pages[pool] + size * from, size);
-    return STOKER_OK;
-}
-
-static stoker_status copy_state(runner *loaded, int from, int to, stoker_error *error) {
-    (void)error;
-    const host_cache *cache = &((openvino_runner *)loaded)->cache;
-    memcpy(cache->states[to], cache->states[from], sizeof(float) * cache->model->state_floats);
-    return STOKER_OK;
+    if (kind == SLOT_STATE)
+        return (host_slot){cache->states[slot], sizeof(float) * cache->model->state_floats};
+    return (host_slot){cache->pages[kind] + cache->page_bytes[kind] * slot,
+                       cache->page_bytes[kind]};
 }
 
 /* ---- Profiles ---- */
@@ -218,6 +211,8 @@ static backend_footprint footprint_of(const openvino_runner *self, const device 
         .value_type = chosen->cache_type,
         .threads = chosen->threads,
         .default_context = chosen->fixed_shapes ? NPU_DEFAULT_CONTEXT : 0,
+        .saved = {self->cache.page_bytes[POOL_FULL], self->cache.page_bytes[POOL_WINDOW],
+                  sizeof(float) * model->state_floats},
     };
     /* A lane has keys and values for each node that attends. The CPU plugin grows a cache, and the
      * ladder a lane, by doubling. */
@@ -305,7 +300,6 @@ const backend openvino_backend = {
     .check = check,
     .load = load,
     .run = run,
-    .copy_page = copy_page,
-    .copy_state = copy_state,
+    HOST_SLOT_FUNCTIONS,
     .free = free_runner,
 };
