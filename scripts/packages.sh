@@ -18,6 +18,14 @@ run    libxxhash-dev            xxhash                    xxhash-devel
 run    libhwloc-dev             hwloc                     hwloc-devel
 run    libedit-dev              libedit                   libedit-devel
 run    libmicrohttpd-dev        libmicrohttpd             libmicrohttpd-devel
+run    libjs-marked             -                         -
+run    node-prismjs             -                         -
+run    -                        npm                       npm
+check  chromium                 chromium                  chromium
+check  mandoc                   -                         mandoc
+check  zsh                      zsh                       zsh
+check  fish                     fish                      fish
+check  dpkg-dev                 -                         -
 check  libcmocka-dev            cmocka                    libcmocka-devel
 check  python3-venv             python                    python3
 check  -                        -                         libasan
@@ -79,9 +87,19 @@ install_packages() {
     "${sudo[@]}" "${install[@]}" "${missing[@]}" </dev/null >&2
 }
 
+# Puts the npm packages named after $1 in build-tools/$1, unless they are there.
+install_from_npm() {
+    local folder=build-tools/$1
+    shift
+    [[ $(cat "$folder/installed" 2>/dev/null) != "$*" ]] || return 0
+    npm install --prefix "$folder" --ignore-scripts --no-audit --no-fund --no-update-notifier "$@"
+    echo "$*" >"$folder/installed"
+}
+
 # Sets up the build folder $1, or changes its options, with the remaining arguments.
 configure() {
     local again=()
+    have apt-get || install_from_npm web marked@18.2.1 prismjs@1.30.0 # only Debian packages both
     [[ ! -f $1/build.ninja ]] || again=(--reconfigure)
     meson setup "${again[@]}" "$@"
 }

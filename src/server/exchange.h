@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "server/catalog.h"
+#include "server/recent.h"
 
 #include <stdatomic.h>
 
@@ -34,6 +35,7 @@ typedef struct service {
     _Atomic service_phase phase;
     _Atomic int64_t outcomes[OUTCOME_COUNT];
     _Atomic int64_t refusals;
+    recent_replies recent;
 } service;
 
 typedef struct exchange {

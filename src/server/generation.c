@@ -170,6 +170,8 @@ static void conclude(generation *run, int outcome) {
     run->done = true;
     run->call->service->outcomes[outcome]++;
     log_reply(run, outcome);
+    if (run->choices[0].usage.generated_tokens)
+        recent_add(run->call, &run->choices[0].usage);
 }
 
 void generation_free(generation *run) {

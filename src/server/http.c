@@ -1,11 +1,13 @@
 /* Connections, on libmicrohttpd. Each has a thread of its own, on which its handler may block. */
 #include "server/access.h"
 #include "server/generation.h"
+#include "server/page.h"
 #include "server/routes.h"
 
 #include "base/socket.h"
 #include "base/thread.h"
 
+#include <fnmatch.h>
 #include <microhttpd.h>
 #include <stdlib.h>
 
@@ -76,6 +78,7 @@ static void add_headers(const http_request *request, struct MHD_Response *respon
     add_header(response, "Content-Type", call->content_type);
     add_header(response, "Cache-Control", "no-store");
     add_header(response, "X-Content-Type-Options", "nosniff");
+    add_header(response, "Content-Security-Policy", PAGE_POLICY);
     add_header(response, "X-Accel-Buffering", "no"); /* or nginx would hold a stream back */
     add_header(response, "Stoker-Ignored", call->ignored.data);
     add_header(response, "WWW-Authenticate", status == 401 ? "Bearer" : NULL);
@@ -124,7 +127,7 @@ static enum MHD_Result answer(http_request *request) {
 static void find_route(http_request *request) {
     exchange *call = &request->call;
     for (const route *row = routes; row->path; row++)
-        if (strcmp(row->path, call->path) == 0)
+        if (fnmatch(row->path, call->path, 0) == 0)
             request->route = row;
     if (request->route)
         call->protocol = request->route->protocol;
@@ -160,7 +163,7 @@ static void admit(const server *self, http_request *request, const char *method)
     if (!call->authorized && !(request->route && request->route->is_public))
         exchange_refuse(call, 401, "the API key is missing or wrong");
     else if (!request->route)
-        exchange_refuse(call, 404, "there is no such route; / lists them");
+        exchange_refuse(call, 404, "there is no such route");
     else if (strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, request->route->method) != 0)
         exchange_refuse(call, 405, "this route takes only %s", request->route->method);
     if (self->shared.phase >= SERVICE_DRAINING)
@@ -329,6 +332,7 @@ stoker_status server_start(const server_options *options, server **started, stok
         return FAIL_MEMORY(error);
     self->shared.options = options;
     mutex_init(&self->lock);
+    mutex_init(&self->shared.recent.lock);
     condition_init(&self->changed);
     stoker_status status = catalog_create(options, &self->shared.models, error);
     if (status == STOKER_OK)
@@ -372,6 +376,7 @@ void server_stop(server *self, double grace_seconds) {
         MHD_stop_daemon(self->daemon);
     catalog_free(self->shared.models);
     condition_destroy(&self->changed);
+    mutex_destroy(&self->shared.recent.lock);
     mutex_destroy(&self->lock);
     free(self);
 }

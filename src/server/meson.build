@@ -10,6 +10,7 @@ program_sources += files(
   'ollama.c',
   'openai.c',
   'page.c',
+  'recent.c',
   'request.c',
   'responses.c',
   'routes.c',
@@ -17,3 +18,4 @@ program_sources += files(
   'wire.c',
 )
 program_deps += [dependency('libmicrohttpd', version: '>=0.9.71'), dependency('libcrypto')]
+subdir('web')

@@ -1,41 +1,28 @@
-/* The page at /, which names the models and the routes. */
+/* The web page at /, and its files under /page/. */
+#include "server/page.h"
+
 #include "server/routes.h"
 
-static void write_code_item(buffer *out, const char *label, const char *text) {
-    buffer_printf(out, "<li>%s <code>", label);
-    for (; *text; text++) {
-        if (strchr("<>&", *text))
-            buffer_printf(out, "&#%d;", *text);
-        else
-            buffer_append_char(out, *text);
-    }
-    buffer_append_string(out, "</code>\n");
-}
+static const struct {
+    const char *ending, *type;
+} content_types[] = {
+    {".html", "text/html; charset=utf-8"},
+    {".js", "text/javascript; charset=utf-8"},
+    {".css", "text/css; charset=utf-8"},
+    {".svg", "image/svg+xml"},
+};
 
 void page_show(exchange *call) {
-    buffer *out = &call->out;
-    buffer_printf(
-        out,
-        "<!doctype html>\n<html lang=en>\n<meta charset=utf-8>\n"
-        "<meta name=viewport content='width=device-width'>\n"
-        "<meta name=color-scheme content='light dark'>\n<title>stoker</title>\n"
-        "<body style='font-family:sans-serif;max-width:40em;margin:2em auto;padding:1em'>\n"
-        "<h1>stoker %s</h1>\n<p>To connect a coding agent, run <code>stoker agent "
-        "pi</code>, <code>opencode</code> or <code>codex</code>.\n",
-        stoker_version());
-    if (call->authorized) {
-        size_t count = 0;
-        const model_summary *models =
-            catalog_list(call->service->models, true, &call->memory, &count);
-        buffer_append_string(out, "<h2>Models</h2>\n<ul>\n");
-        for (size_t i = 0; i < count; i++)
-            write_code_item(
-                out, models[i].state == MODEL_LOADED ? "Loaded:" : "Available:", models[i].name);
-        buffer_append_string(out, "</ul>\n");
+    const char *name = strcmp(call->path, "/") == 0 ? "index.html" : call->path + strlen("/page/");
+    const page_file *file = page_files;
+    while (file->name && strcmp(file->name, name) != 0)
+        file++;
+    if (!file->name) {
+        exchange_refuse(call, 404, "the page has no such file");
+        return;
     }
-    buffer_append_string(out, "<h2>Routes</h2>\n<ul>\n");
-    for (const route *row = routes; row->path; row++)
-        write_code_item(out, row->method, row->path);
-    buffer_append_string(out, "</ul>\n");
-    call->content_type = "text/html; charset=utf-8";
+    buffer_append(&call->out, file->data, file->size);
+    for (size_t i = 0; i < COUNT_OF(content_types); i++)
+        if (slice_ends_with(slice_of(name), slice_of(content_types[i].ending)))
+            call->content_type = content_types[i].type;
 }

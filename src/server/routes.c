@@ -33,5 +33,7 @@ const route routes[] = {
     {"GET", "/metrics", PROTOCOL_LLAMA, metrics_show},
 
     {"GET", "/", PROTOCOL_LLAMA, page_show, .is_public = true},
+    {"GET", "/page/*", PROTOCOL_LLAMA, page_show, .is_public = true},
+    {"GET", "/stats", PROTOCOL_LLAMA, recent_show},
     {0},
 };

@@ -7,7 +7,7 @@
 typedef void route_handler(exchange *call);
 
 typedef struct route {
-    const char *method, *path;
+    const char *method, *path; /* a path may end in a star */
     protocol protocol;
     route_handler *handle;
     bool is_public; /* needs no API key */
@@ -23,4 +23,4 @@ route_handler ollama_chat, ollama_generate, ollama_tags, ollama_show, ollama_ps,
 route_handler llama_completion, llama_infill, llama_tokenize, llama_detokenize,
     llama_apply_template;
 route_handler status_health, status_props, status_models, status_load, status_unload;
-route_handler metrics_show, page_show;
+route_handler metrics_show, recent_show, page_show;

@@ -79,13 +79,6 @@ def test_what_pi_discovers(server):
     assert (props["chat_template"], props["default_generation_settings"]["n_ctx"]) == (CHATML, 4096)
 
 
-def test_the_page_names_the_model_and_the_routes(server):
-    page = server.request("/")
-    assert page.headers["Content-Type"].startswith("text/html")
-    assert "scripted" in page.text and "/v1/messages" in page.text
-    assert server.request("/", method="HEAD").status == 200
-
-
 def test_metrics_and_the_log_count_a_request(server):
     before = metrics(server)
     server.call("/completion", {"prompt": "q" * 77, "n_predict": 2})
@@ -104,4 +97,3 @@ def test_flags_set_the_defaults(serve, scripted):
     assert (answer["model"], answer["choices"][0]["message"]["content"]) == ('a "<b>"\\', "Hello")
     assert server.call("/completion", {"prompt": "Hi", "n_predict": 9})["content"] == GREETING
     assert metrics(server)["stoker:healthy", 'a "<b>"\\'] == 1
-    assert "<b>" not in server.request("/").text
