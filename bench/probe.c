@@ -15,11 +15,12 @@ enum {
     COMPUTE_TASKS = 64, /* for each thread */
     MEMORY_BYTES = 1 << 30,
     READ_BYTES = 4 << 20,
-    STREAMS = 4,
+    STREAMS = 2,
+    AHEAD_BYTES = 8192,
     PASSES = 6,
 };
 
-/* Reads one part of the memory as several streams, which keeps more lines in flight. */
+/* Reads one part of the memory as two prefetched streams, which keeps more lines in flight. */
 #define READ_TASK(name, attributes, width)                                                         \
     attributes static void name(void *memory, size_t index, int worker) {                          \
         typedef uint64_t vector __attribute__((vector_size(width)));                               \
@@ -29,6 +30,7 @@ enum {
         for (size_t i = 0; i < COUNT; i++)                                                         \
             for (size_t stream = 0; stream < STREAMS; stream++) {                                  \
                 const vector loaded = first[stream * COUNT + i];                                   \
+                __builtin_prefetch((const char *)&first[stream * COUNT + i] + AHEAD_BYTES);        \
                 (void)loaded;                                                                      \
             }                                                                                      \
     }

@@ -35,11 +35,22 @@ static void run_activate(trial *self) {
 const kernel_case activate_case = {"activate",   run_activate, 6,    activation_name,
                                    {1, 37, 256}, {1, 2, 3},    4096, {1}};
 
-enum { NORM, COMBINE, SOFT_CAP, DECAY, CONVOLVE, ROTATE, ROTATE_ADJACENT, EMIT, ROW_KERNELS };
+enum {
+    NORM,
+    COMBINE,
+    SOFT_CAP,
+    DECAY,
+    CONVOLVE,
+    ROTATE,
+    ROTATE_ADJACENT,
+    EMIT,
+    SPREAD,
+    ROW_KERNELS
+};
 
 static const char *row_name(int variant) {
-    return (const char *[]){"norm",     "combine", "soft_cap", "decay",
-                            "convolve", "rotate",  "adjacent", "emit"}[variant];
+    return (const char *[]){"norm",   "combine",  "soft_cap", "decay", "convolve",
+                            "rotate", "adjacent", "emit",     "spread"}[variant];
 }
 
 static void run_rows(trial *self) {
@@ -59,6 +70,8 @@ static void run_rows(trial *self) {
         else if (self->variant == CONVOLVE)
             kernels->convolve((const float *[]){a, a + count, a + 2 * count}, b, count, 3, true, y,
                               count);
+        else if (self->variant == SPREAD)
+            kernels->spread(a, self->size, y);
         else if (self->variant == EMIT)
             kernels->emit(a, DIV_UP(self->size, PANEL_ROWS), MIN(self->size, PANEL_ROWS), b,
                           PANEL_ROWS, y, PANEL_ROWS);

@@ -31,26 +31,32 @@ static bool turns_alike(const rope *a, const rope *b) {
                                 (size_t)a->pairs * sizeof(float)) == 0);
 }
 
+static int find_turn_table(cpu_runner *self, const rope *form) {
+    int table = 0;
+    while (table < self->turn_table_count && !turns_alike(self->turn_tables[table].form, form))
+        table++;
+    if (table == self->turn_table_count)
+        self->turn_tables[self->turn_table_count++].form = form;
+    return table;
+}
+
 void cpu_plan_caches(cpu_runner *self, int key_bits, int value_bits) {
     const graph *model = self->model;
-    for (size_t i = 0; i < model->caches.count; i++) {
-        const kv_cache *cache = &model->caches.items[i];
-        cache_plan *plan = &self->caches[i];
-        plan->head = head_layout_of(cache, key_bits, value_bits);
+    for (size_t i = 0; i < model->nodes.count; i++) {
+        const attention_op *op = &model->nodes.items[i].attention;
+        if (model->nodes.items[i].kind != OP_ATTENTION)
+            continue;
+        self->nodes[i].turns = find_turn_table(self, &op->rope);
+        if (!op->k.width)
+            continue;
+        const kv_cache *cache = &model->caches.items[op->cache];
+        const int own_bits = key_bits ? key_bits : cpu_keys_fit_8_bits(model, op) ? 8 : 16;
+        cache_plan *plan = &self->caches[op->cache];
+        plan->filler = op;
+        plan->head = head_layout_of(cache, own_bits, value_bits);
         plan->pool = cache->window ? POOL_WINDOW : POOL_FULL;
         plan->offset = self->page_bytes[plan->pool];
         self->page_bytes[plan->pool] += (size_t)cache->kv_heads * plan->head.bytes;
-    }
-    for (size_t i = 0; i < model->nodes.count; i++) {
-        if (model->nodes.items[i].kind != OP_ATTENTION)
-            continue;
-        const rope *form = &model->nodes.items[i].attention.rope;
-        int table = 0;
-        while (table < self->turn_table_count && !turns_alike(self->turn_tables[table].form, form))
-            table++;
-        if (table == self->turn_table_count)
-            self->turn_tables[self->turn_table_count++].form = form;
-        self->nodes[i].turns = table;
     }
 }
 
@@ -127,19 +133,25 @@ static uint8_t *head_in_page_zero(const attention_job *job, int kv_head) {
            kv_head * job->plan->head.bytes;
 }
 
-static void norm_and_turn(const attention_job *job, const norm *head_norm, value input, int row,
-                          int head, float *out) {
+/* A key, or else query `head`, as it is about to be rounded. */
+static void prepare_head(const attention_job *job, bool is_key, int row, int head, float *out) {
     const cpu_runner *self = job->run->runner;
     const attention_op *op = job->op;
-    const size_t size = (size_t)job->cache->key_size;
-    memcpy(out, view_row(view_of(self, input), (size_t)row) + head * size, size * sizeof *out);
+    const norm *head_norm = is_key ? &op->k_norm : &op->q_norm;
+    const float *turns =
+        self->turn_tables[job->run->plan->turns].rows + (size_t)row * 2 * op->rope.pairs;
+    const int size = job->cache->key_size;
+    memcpy(out, view_row(view_of(self, is_key ? op->k : op->q), (size_t)row) + head * size,
+           (size_t)size * sizeof *out);
     if (head_norm->width && !op->norm_after_rope)
         self->kernels.norm(head_norm, out, out);
-    self->kernels.rotate(
-        &op->rope, self->turn_tables[job->run->plan->turns].rows + (size_t)row * 2 * op->rope.pairs,
-        out);
+    self->kernels.rotate(&op->rope, turns, out);
     if (head_norm->width && op->norm_after_rope)
         self->kernels.norm(head_norm, out, out);
+    if (job->plan->factors)
+        self->kernels.spread(job->plan->factors +
+                                 (is_key ? 2 * head : 2 * (head / job->group) + 1) * size,
+                             size, out);
 }
 
 /* Neighbouring positions share words, so one task takes all that a step adds to a head's page. */
@@ -161,7 +173,7 @@ static void append_pages(void *context, size_t first, size_t end, int worker) {
         const int end_row = sequence->first_row + sequence->row_count;
         for (int slot = position % PAGE_TOKENS; slot < PAGE_TOKENS && row < end_row;
              slot++, row++) {
-            norm_and_turn(job, &job->op->k_norm, job->op->k, row, kv_head, numbers);
+            prepare_head(job, true, row, kv_head, numbers);
             self->kernels.store_key(head, numbers, page, slot);
             if (head->latent)
                 continue;
@@ -195,8 +207,7 @@ static void pack_queries(const attention_job *job, const query_tile *tile, uint8
         const float scale = attention_scale(job->op, position);
         for (int i = 0; i < job->group; i++, queries += query_bytes(&job->plan->head)) {
             packed_query *query = (packed_query *)queries;
-            norm_and_turn(job, &job->op->q_norm, job->op->q, row, tile->kv_head * job->group + i,
-                          numbers);
+            prepare_head(job, false, row, tile->kv_head * job->group + i, numbers);
             self->kernels.pack_query(&job->plan->head, numbers, scale, query);
             query->first = first_visible(job->cache, position);
             query->last = position;

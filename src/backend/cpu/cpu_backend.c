@@ -34,20 +34,27 @@ static stoker_status probe(const backend_options *options, device_list *devices,
 }
 
 /* The cache holds integers. llama.cpp's names stand for the one of the same size. */
-static stoker_status cache_bits(const char *type, int *bits, stoker_error *error) {
+static stoker_status cache_bits(const char *type, int usual, int *bits, stoker_error *error) {
     static const struct {
         const char *name;
         int bits;
     } types[] = {{"i16", 16}, {"f16", 16}, {"bf16", 16}, {"i8", 8}, {"q8_0", 8}};
-    *bits = type ? 0 : 16;
+    *bits = type ? -1 : usual;
     for (size_t i = 0; type && i < COUNT_OF(types); i++)
         if (strcasecmp(type, types[i].name) == 0)
             *bits = types[i].bits;
-    if (!*bits)
+    if (*bits < 0)
         return FAIL(error, STOKER_UNSUPPORTED,
                     "the CPU has no KV cache of type %s: use i16 (or f16, bf16) or i8 (or q8_0)",
                     type);
     return STOKER_OK;
+}
+
+static const char *cache_type_name(const cpu_runner *self, bool of_keys) {
+    int seen = 0;
+    for (size_t i = 0; i < self->model->caches.count; i++)
+        seen |= of_keys ? self->caches[i].head.key_bits : self->caches[i].head.value_bits;
+    return seen == 8 ? "i8" : seen == (8 | 16) ? "i8+i16" : "i16";
 }
 
 static node_run run_of(cpu_runner *self, size_t index, int rows, int outputs) {
@@ -102,9 +109,10 @@ static stoker_status plan(const graph *model, const backend_options *options, ui
         return FAIL(error, STOKER_UNSUPPORTED, "the CPU cannot requantize to %s",
                     options->requantize);
     int key_bits, value_bits;
-    TRY(cache_bits(options->key_type, &key_bits, error));
-    TRY(cache_bits(options->value_type, &value_bits, error));
     TRY(cpu_kernels_choose(options->isa, &self->kernels, error));
+    const bool prefers_bytes = self->kernels.has_byte_dot;
+    TRY(cache_bits(options->key_type, prefers_bytes ? 0 : 16, &key_bits, error));
+    TRY(cache_bits(options->value_type, prefers_bytes ? 8 : 16, &value_bits, error));
     self->threads = options->threads ? options->threads : machine_thread_count();
     self->nodes = ARENA_NEW(&self->memory, node_plan, model->nodes.count);
     self->caches = ARENA_NEW(&self->memory, cache_plan, model->caches.count);
@@ -123,7 +131,6 @@ static stoker_status check(const device *target, const graph *model, const backe
     cpu_runner self;
     const stoker_status status = plan(model, options, UINT64_MAX, &self, error);
     if (status == STOKER_OK) {
-        const head_layout head = model->caches.count ? self.caches[0].head : (head_layout){0};
         *footprint = (backend_footprint){
             .weights = self.weight_bytes,
             .pageable_weights = self.expert_bytes,
@@ -131,8 +138,8 @@ static stoker_status check(const device *target, const graph *model, const backe
             .page = {self.page_bytes[POOL_FULL], self.page_bytes[POOL_WINDOW]},
             .state = model->state_floats * sizeof(float),
             .commits_lazily = true,
-            .key_type = head.key_bits == 8 ? "i8" : "i16",
-            .value_type = head.value_bits == 8 ? "i8" : "i16",
+            .key_type = cache_type_name(&self, true),
+            .value_type = cache_type_name(&self, false),
             .threads = self.threads,
             .saved = {self.page_bytes[POOL_FULL], self.page_bytes[POOL_WINDOW],
                       model->state_floats * sizeof(float)},
@@ -155,15 +162,17 @@ static void free_runner(runner *loaded) {
 }
 
 static stoker_status take_memory(cpu_runner *self, stoker_error *error) {
-    cpu_plan_convolutions(self);
     carve_cache(self);
     self->work = pages_alloc(self->work_bytes, true);
     self->cache = pages_alloc(self->cache_bytes, true);
-    if (!self->work || !self->cache || self->memory.failed)
+    if (!self->work || !self->cache)
         return FAIL_MEMORY(error);
     carve_work(self);
     carve_cache(self);
-    return thread_pool_create(self->threads, &self->pool, error);
+    TRY(thread_pool_create(self->threads, &self->pool, error));
+    cpu_plan_convolutions(self);
+    cpu_balance_keys(self);
+    return self->memory.failed ? FAIL_MEMORY(error) : STOKER_OK;
 }
 
 /* What the budget leaves for weights. */

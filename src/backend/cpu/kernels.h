@@ -82,6 +82,11 @@ static inline size_t query_bytes(const head_layout *head) {
     return sizeof(packed_query) + (size_t)head->key_steps * sizeof(int32_t);
 }
 
+/* The largest power of two that divides a head, if it fills every level's vectors. */
+static inline int spread_size(int head_size) {
+    return head_size % 16 ? 1 : head_size & -head_size;
+}
+
 /* Queries of one KV head against one segment. Their `first` and `last` never fall. */
 typedef struct attend_call {
     const head_layout *head;
@@ -108,6 +113,7 @@ typedef struct delta_call {
 
 typedef struct cpu_kernels {
     const char *name;
+    bool has_byte_dot; /* without one, 8-bit attention is slower than 16-bit */
 
     /* Matrix products. */
     activation_form (*form_of)(tensor_type type);
@@ -140,6 +146,8 @@ typedef struct cpu_kernels {
 
     /* Attention. `turns` are the cosine and sine of each pair: [2][pairs]. */
     void (*rotate)(const rope *form, const float *turns, float *head);
+    /* Multiplies by the factors, then by a Hadamard matrix in each run of spread_size. */
+    void (*spread)(const float *factors, int size, float *head);
     void (*store_key)(const head_layout *head, const float *key, uint8_t *page_head, int slot);
     void (*store_value)(const head_layout *head, const float *value, uint8_t *page_head, int slot);
     /* Sets all but `first` and `last`. */

@@ -4,6 +4,7 @@ library_sources += files(
   'cpu_backend.c',
   'experts.c',
   'isa.c',
+  'key_balance.c',
   'product.c',
   'project.c',
   'ranges.c',

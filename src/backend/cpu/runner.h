@@ -28,6 +28,8 @@ typedef struct cache_plan {
     head_layout head;
     page_pool pool;
     size_t offset; /* of its first head in a page */
+    const attention_op *filler;
+    float *factors; /* for 8-bit keys: [KV head][keys, then queries][key_size] */
 } cache_plan;
 
 /* The cosines and sines of one kind of RoPE, for each row of the step. */
@@ -144,9 +146,14 @@ stoker_status cpu_load_weights(cpu_runner *self, const stoker_observer *observer
 void cpu_pack_panel(const cpu_kernels *kernels, const packed_matrix *weights, size_t index,
                     uint8_t *packed);
 
-/* attention.c */
+/* attention.c. `key_bits` 0 chooses for each layer. */
 void cpu_plan_caches(cpu_runner *self, int key_bits, int value_bits);
 void cpu_fill_turn_tables(cpu_runner *self);
+
+/* key_balance.c. The first reads no matrix, and tells whether large biases or norm weights would
+ * make the scores of 8-bit keys too noisy. */
+bool cpu_keys_fit_8_bits(const graph *model, const attention_op *op);
+void cpu_balance_keys(cpu_runner *self);
 
 /* recurrent.c */
 void cpu_plan_convolutions(cpu_runner *self);

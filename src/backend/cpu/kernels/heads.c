@@ -23,6 +23,31 @@ static void rotate(const rope *form, const float *turns, float *head) {
     }
 }
 
+#define BUTTERFLY(x, distance)                                                                     \
+    (SWAP_LANES(x, distance) +                                                                     \
+     (vfloat)((vint)(x) ^ shift_up((vint){LANE_LIST(LANE_NUMBER)} / (distance), 31)))
+
+static void spread(const float *factors, int size, float *head) {
+    const int run = spread_size(size);
+    for (int at = 0; at < size; at += LANES) {
+        vfloat x = load_some(head + at, size - at) * load_some(factors + at, size - at);
+        if (run > 1) {
+            x = BUTTERFLY(x, 1);
+            x = BUTTERFLY(x, 2);
+            x = LANES > 4 ? BUTTERFLY(x, 4) : x;
+            x = LANES > 8 ? BUTTERFLY(x, 8) : x;
+        }
+        store_some(head + at, x, size - at);
+    }
+    for (int distance = LANES; distance < run; distance *= 2)
+        for (int first = 0; first < size; first += 2 * distance)
+            for (float *x = head + first; x < head + first + distance; x += LANES) {
+                const vfloat a = load_float(x), b = load_float(x + distance);
+                store_float(x, a + b);
+                store_float(x + distance, a - b);
+            }
+}
+
 /* The scale at which no number passes `largest`, nor their length `longest`. */
 static float choose_scale(const float *x, int size, float largest, float longest) {
     vint magnitudes = {0};
@@ -97,6 +122,7 @@ static void pack_query(const head_layout *head, const float *query, float scale,
 
 void LEVELED(fill_heads)(cpu_kernels *kernels) {
     kernels->rotate = rotate;
+    kernels->spread = spread;
     kernels->store_key = store_key;
     kernels->store_value = store_value;
     kernels->pack_query = pack_query;

@@ -10,7 +10,7 @@ enum {
     PATCH_TILES = REGISTERS == 32 ? 4 : 2,
     PATCH_TOKENS = 3,
     MAX_TOKENS = 4,
-    PREFETCH_DISTANCE = 4096,
+    PREFETCH_DISTANCE = 8192,
 };
 
 typedef struct unpacked_block {
@@ -145,15 +145,39 @@ INLINE int chunks_of(const layout *form, int columns_left) {
                                     : BLOCK_CHUNKS;
 }
 
-INLINE void stream_tile(const layout *form, int tokens, panel tile, activations x, float *sums) {
-    const int bytes = block_bytes(form, BLOCK_CHUNKS);
+/* ---- A few tokens ---- */
+
+INLINE void stream_block(patch p, int tokens, int chunks, const void *ahead) {
+    p.tokens = tokens;
+    multiply_block(p, chunks, ahead, block_bytes(p.form, BLOCK_CHUNKS));
+}
+
+/* Takes the tokens up to `most_tokens` at a time. */
+INLINE void stream_tile(const layout *form, int most_tokens, panel tile, activations x, int tokens,
+                        float *sums) {
     for (int left = tile.columns; left > 0; left -= BLOCK_COLUMNS) {
+        const int chunks = chunks_of(form, left);
+        const void *ahead = (const void *)((uintptr_t)tile.data + PREFETCH_DISTANCE);
         block_scales scales;
-        read_scales(form, tile.data, chunks_of(form, left), &scales);
-        multiply_block(
-            (patch){form, 1, tokens, true, tile.data, NULL, &scales, (void *)x.data, sums},
-            chunks_of(form, left), (const void *)((uintptr_t)tile.data + PREFETCH_DISTANCE), bytes);
-        tile.data += bytes;
+        read_scales(form, tile.data, chunks, &scales);
+        for (int t = 0; t < tokens; t += most_tokens, ahead = tile.data) {
+            const patch p = {form,
+                             1,
+                             0,
+                             true,
+                             tile.data,
+                             NULL,
+                             &scales,
+                             (const quantized_block *)x.data + t,
+                             sums + t * PANEL_ROWS};
+            if (most_tokens == 1 || tokens - t == 1)
+                stream_block(p, 1, chunks, ahead);
+            else if (tokens - t == 2)
+                stream_block(p, 2, chunks, ahead);
+            else
+                stream_block(p, MAX_TOKENS, chunks, ahead);
+        }
+        tile.data += block_bytes(form, BLOCK_CHUNKS);
         x.data += x.block_stride;
     }
 }
@@ -162,16 +186,7 @@ INLINE void stream_panel(const layout *form, int most_tokens, panel weights, act
                          int tokens, float *sums) {
     const size_t stride = tile_bytes(form, weights.columns);
     for (int tile = 0; tile < PANEL_TILES; tile++, weights.data += stride)
-        for (int t = 0; t < tokens; t += most_tokens) {
-            const activations own = {x.data + t * sizeof(quantized_block), x.block_stride};
-            float *own_sums = sums + t * PANEL_ROWS + tile * LANES;
-            if (most_tokens == 1 || tokens - t == 1)
-                stream_tile(form, 1, weights, own, own_sums);
-            else if (tokens - t == 2)
-                stream_tile(form, 2, weights, own, own_sums);
-            else
-                stream_tile(form, MAX_TOKENS, weights, own, own_sums);
-        }
+        stream_tile(form, most_tokens, weights, x, tokens, sums + tile * LANES);
 }
 
 /* ---- Many tokens ---- */
@@ -226,7 +241,8 @@ INLINE void multiply_unpacked(const layout *form, block_work work) {
 /* Once unpacked, every type is multiplied like one of these. */
 #define EACH_ARITHMETIC(X)                                                                         \
     X(Q4_0)                                                                                        \
-    X(Q4_1) X(Q5_1) X(Q8_0) X(NVFP4) X(Q2_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(IQ2_XXS) X(IQ2_S) \
+    X(Q4_1)                                                                                        \
+    X(Q5_1) X(Q8_0) X(NVFP4) X(Q2_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(IQ2_XXS) X(IQ2_S)         \
         X(IQ3_S)
 
 #define DEFINE_ARITHMETIC(type)                                                                    \
@@ -283,7 +299,7 @@ INLINE int stream_tokens(tensor_type type) {
         const layout *form = &layouts[TYPE_##type];                                                \
         const int most = stream_tokens(TYPE_##type);                                               \
         memset(sums, 0, (size_t)tokens *PANEL_ROWS * sizeof *sums);                                \
-        if (most && tokens <= (most == 1 ? 1 : 2 * most))                                          \
+        if (most && tokens <= (most == 1 ? 2 : 4 * most))                                          \
             stream_panel(form, most, weights, x, tokens, sums);                                    \
         else                                                                                       \
             unpack_and_multiply(form, unpack_##type, arithmetic_of(form), weights, x,              \

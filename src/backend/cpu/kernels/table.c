@@ -2,7 +2,7 @@
 
 void LEVELED(fill_kernels)(cpu_kernels *kernels, bool has_bf16) {
     has_bf16 = has_bf16 && LANES == 16;
-    *kernels = (cpu_kernels){0};
+    *kernels = (cpu_kernels){.has_byte_dot = HAS_BYTE_DOT && LANES > 4};
     LEVELED(fill_pack)(kernels);
     LEVELED(fill_prepare)(kernels, has_bf16);
     LEVELED(fill_multiply_integer)(kernels);
