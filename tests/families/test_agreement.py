@@ -38,7 +38,12 @@ def test_interpreter(build, tmp_path, name):
 
 @pytest.mark.parametrize(("name", "isa"), list(models_at_levels()))
 def test_cpu(build, tmp_path, name, isa):
-    check_family(build, name, tmp_path, Device("cpu", isa=isa, threads=2))
+    check_family(build, name, tmp_path, Device("cpu", isa=isa, kv="i16", threads=2))
+
+
+@pytest.mark.parametrize(("name", "isa"), list(models_at_levels()))
+def test_cpu_with_an_8_bit_cache(build, tmp_path, name, isa):
+    check_family(build, name, tmp_path, Device("cpu", isa=isa, kv="i8"), INT8, schedules=["prompt"])
 
 
 @pytest.mark.parametrize(

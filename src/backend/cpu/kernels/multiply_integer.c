@@ -239,11 +239,11 @@ INLINE void multiply_unpacked(const layout *form, block_work work) {
 }
 
 /* Once unpacked, every type is multiplied like one of these. */
+/* clang-format off */
 #define EACH_ARITHMETIC(X)                                                                         \
-    X(Q4_0)                                                                                        \
-    X(Q4_1)                                                                                        \
-    X(Q5_1) X(Q8_0) X(NVFP4) X(Q2_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(IQ2_XXS) X(IQ2_S)         \
-        X(IQ3_S)
+    X(Q4_0) X(Q4_1) X(Q5_1) X(Q8_0) X(NVFP4) X(Q2_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(IQ2_XXS)  \
+    X(IQ2_S) X(IQ3_S)
+/* clang-format on */
 
 #define DEFINE_ARITHMETIC(type)                                                                    \
     static inline void multiply_like_##type(const block_work *work) {                              \
