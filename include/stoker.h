@@ -83,6 +83,7 @@ stoker_status stoker_disk_cache(bool clear, char **folder, uint64_t *bytes, stok
 /* ---- Models ---- */
 
 typedef struct stoker_model stoker_model;
+typedef struct stoker_ranks stoker_ranks;
 
 typedef struct stoker_model_options {
     const char *device;        /* "auto", "cpu", "vulkan[:N]", "openvino:cpu|gpu[.N]|npu" */
@@ -94,6 +95,7 @@ typedef struct stoker_model_options {
     const char *draft_model;   /* a small model with the same vocabulary, to guess tokens ahead */
     const char *draft_device;  /* where that runs; NULL for the model's device */
     const char *const *openvino_properties; /* "KEY=VALUE", up to a NULL */
+    const char *const *vulkan_options;      /* likewise */
     int threads;
     int context;         /* most tokens in one conversation */
     int batch;           /* most tokens in one step; if 0, steps are also kept under a second */
@@ -103,6 +105,12 @@ typedef struct stoker_model_options {
     bool accelerator;    /* "auto" must not choose the CPU while an accelerator can serve */
     bool no_drafts;      /* never guess tokens ahead; replies are the same either way */
     bool text_only;      /* load the tokenizer and template, and no weights */
+    /* `device` may be a list, "vulkan:0,vulkan:1,cpu", whose members each take some layers. */
+    const char *shares;         /* their proportions, "3,1"; by default by free memory */
+    const char *prefill_device; /* reads the prompts, with its own copy of the weights */
+    int device_layers;     /* if not 0, only the last so many leave the CPU; the output is one */
+    int cpu_expert_layers; /* the experts of the first so many layers stay on the CPU */
+    stoker_ranks *ranks;   /* each takes some layers; they hold one model at a time */
     stoker_observer observer;
 } stoker_model_options;
 
@@ -177,6 +185,19 @@ typedef bool stoker_logits_visitor(void *user, size_t index, const float *logits
 stoker_status stoker_evaluate(stoker_model *model, const int32_t *tokens, size_t count,
                               size_t first, stoker_logits_visitor *visit, void *user,
                               stoker_error *error);
+
+/* ---- One model on several machines ---- */
+
+/* Joins the other processes that Open MPI's mpirun has started. Without any, `*ranks` is NULL and
+ * `*rank` 0. Rank 0 loads the model, and the others call stoker_ranks_work. If one of them stops
+ * answering, the others tell `observer` and have MPI end all the processes. */
+stoker_status stoker_ranks_join(const stoker_observer *observer, stoker_ranks **ranks, int *rank,
+                                stoker_error *error);
+/* Runs the layers that rank 0 assigns, from this rank's own copy of the model, until it leaves. */
+stoker_status stoker_ranks_work(stoker_ranks *ranks, const char *path,
+                                const stoker_model_options *options, stoker_error *error);
+/* Free the model first. A rank that leaves before rank 0 fails the job when its process ends. */
+void stoker_ranks_leave(stoker_ranks *ranks);
 
 /* ---- Requests ---- */
 

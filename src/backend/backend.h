@@ -25,6 +25,7 @@ typedef struct device {
     int index;                          /* the back end's own number for it */
     uint64_t memory_total, memory_free; /* bytes */
     bool shares_host_memory;
+    void *context; /* for a device that stands for others: see backend/joint */
 } device;
 
 typedef ARRAY(device) device_list;
@@ -70,6 +71,7 @@ typedef void runner;
 
 struct backend {
     const char *name;
+    bool runs_stages; /* it heeds a step's `first_node` and `end_node` */
 
     /* Appends the devices found. A failure says why there are none, and what to install. `options`
      * may be NULL. */
@@ -101,6 +103,13 @@ struct backend {
     stoker_status (*save)(runner *self, slot_kind kind, int slot, void *bytes, stoker_error *error);
     stoker_status (*restore)(runner *self, slot_kind kind, int slot, const void *bytes,
                              stoker_error *error);
+
+    /* Convert one cache in a saved page, which is aligned, to and from the form that all back ends
+     * share: f32 [kv_heads][PAGE_TOKENS][key, then value unless it is latent], as in the
+     * interpreter. A saved state is always the interpreter's. Without these two, a device cannot
+     * hand a prompt over to another or take one. */
+    void (*unpack_cache)(runner *self, int cache, const void *page, float *plain);
+    void (*pack_cache)(runner *self, int cache, const float *plain, void *page);
 
     void (*free)(runner *self);
 };

@@ -95,6 +95,7 @@ static void free_runner(runner *loaded) {
 
 const backend reference_backend = {
     .name = "reference",
+    .runs_stages = true,
     .probe = probe,
     .check = check,
     .load = load,

@@ -71,6 +71,8 @@ typedef enum op_kind {
     OP_COMBINE,
     OP_CONVOLVE,
     OP_DELTA,
+    OP_RECEIVE, /* these two join the parts of a graph; only graph/cut.c adds them */
+    OP_SEND,
     OP_SELECT, /* keeps the rows of `x` that need logits; only graph_finish adds it */
 } op_kind;
 
@@ -192,6 +194,12 @@ typedef struct select_op {
     value x;
 } select_op;
 
+/* Takes the node's result from the step's relay, or leaves `x` there and has no result. */
+typedef struct relay_op {
+    value x;
+    int column;
+} relay_op;
+
 typedef struct node {
     op_kind kind;
     int layer;
@@ -212,6 +220,7 @@ typedef struct node {
         convolve_op convolve;
         delta_op delta;
         select_op select;
+        relay_op relay;
     };
 } node;
 
@@ -232,6 +241,7 @@ typedef struct graph {
     int layer_count, width, vocabulary, trained_context;
     /* The arena's floats for each row. The last node, whose result is the logits, is outside it. */
     size_t arena_width;
+    int relay_width;    /* in a part of a graph: the floats in a row of the relay */
     stoker_error error; /* the first fault found while building */
 } graph;
 
@@ -256,6 +266,8 @@ value graph_columns(graph *self, value whole, int offset, int width);
 /* Takes the last node as the logits, limits everything after the last node with a cache or state
  * to the rows that need them, and plans the arena. */
 stoker_status graph_finish(graph *self, stoker_error *error);
+/* The last of those steps alone. Returns false when memory runs out. */
+bool graph_plan_arena(graph *self);
 
 /* The size in the file of all the matrices, counting a tied one once. */
 uint64_t graph_weight_bytes(const graph *self);

@@ -4,6 +4,7 @@
 
 #include "base/machine.h"
 #include "base/thread_pool.h"
+#include "graph/cut.h"
 #include "graph/formulas.h"
 
 #include <stdlib.h>
@@ -340,6 +341,14 @@ static void run_row(interpreter *self, const node *current, size_t row) {
         return run_convolve(self, &current->convolve, row, y);
     case OP_DELTA:
         return run_delta(self, &current->delta, row, y);
+    case OP_RECEIVE:
+        memcpy(y, relay_row(self->model, self->rows, &current->relay, row),
+               (size_t)current->width * sizeof *y);
+        return;
+    case OP_SEND:
+        memcpy(relay_row(self->model, self->rows, &current->relay, row),
+               row_of(self, current->relay.x, row), (size_t)current->relay.x.width * sizeof *y);
+        return;
     default:
         memcpy(y, row_of(self, current->select.x, (size_t)step_output_row(self->rows, (int)row)),
                (size_t)current->width * sizeof *y);
@@ -351,7 +360,7 @@ float *interpreter_run(interpreter *self, const step *rows) {
     for (const step_sequence *s = rows->sequences; s < rows->sequences + rows->sequence_count; s++)
         for (int i = 0; i < s->row_count; i++)
             self->places[s->first_row + i] = (row_place){s, s->position + i};
-    for (size_t i = 0; i < self->model->nodes.count; i++) {
+    for (int i = rows->first_node; i < step_end_node(rows, self->model); i++) {
         const node *current = self->current = &self->model->nodes.items[i];
         const size_t count = current->output_rows_only ? rows->output_count : rows->row_count;
         if (count == 0)

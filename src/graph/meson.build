@@ -1,1 +1,1 @@
-library_sources += files('formulas.c', 'graph.c', 'interpreter.c', 'node.c', 'plan.c')
+library_sources += files('cut.c', 'formulas.c', 'graph.c', 'interpreter.c', 'node.c', 'plan.c')

@@ -14,6 +14,8 @@ int node_inputs(const node *self, const value *inputs[MAX_NODE_INPUTS]) {
         [OP_CONVOLVE] = {&self->convolve.x},
         [OP_DELTA] = {&self->delta.q, &self->delta.k, &self->delta.v, &self->delta.decay,
                       &self->delta.beta},
+        [OP_RECEIVE] = {NULL},
+        [OP_SEND] = {&self->relay.x},
         [OP_SELECT] = {&self->select.x},
     };
     int count = 0;
@@ -79,6 +81,7 @@ const char *op_name(op_kind kind) {
         [OP_ATTENTION] = "attention", [OP_EXPERTS] = "experts",
         [OP_GATE] = "gate",           [OP_COMBINE] = "combine",
         [OP_CONVOLVE] = "convolve",   [OP_DELTA] = "delta",
+        [OP_RECEIVE] = "receive",     [OP_SEND] = "send",
         [OP_SELECT] = "select",
     };
     return names[kind];

@@ -61,7 +61,7 @@ static bool select_output_rows(graph *self) {
 }
 
 /* Gives each result the lowest place that no result still to be read occupies. */
-static bool plan_arena(graph *self) {
+bool graph_plan_arena(graph *self) {
     node *nodes = self->nodes.items;
     const int count = (int)self->nodes.count;
     int *last_reader = calloc(self->nodes.count, 2 * sizeof(int));
@@ -103,5 +103,5 @@ stoker_status graph_finish(graph *self, stoker_error *error) {
     if (self->error.status != STOKER_OK)
         return FAIL(error, self->error.status, "%s", self->error.message);
     self->vocabulary = self->nodes.items[self->nodes.count - 1].width;
-    return select_output_rows(self) && plan_arena(self) ? STOKER_OK : FAIL_MEMORY(error);
+    return select_output_rows(self) && graph_plan_arena(self) ? STOKER_OK : FAIL_MEMORY(error);
 }

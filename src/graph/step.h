@@ -36,6 +36,10 @@ typedef struct step {
     const step_sequence *sequences; /* in the order of their rows */
     int sequence_count;
     int top_k; /* if not 0, the best this many tokens of each output would do instead of logits */
+    /* For a part of a graph (graph/cut.h): the host's [row_count][relay_width], and the nodes to
+     * run, which are all if `end_node` is 0. Only the whole graph's last node gives a result. */
+    float *relay;
+    int first_node, end_node;
 } step;
 
 /* The row that gives output number `output`. */

@@ -2,6 +2,7 @@
 #include "backend/cpu/runner.h"
 #include "backend/host_slots.h"
 #include "base/machine.h"
+#include "graph/cut.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@ static const node_kind *const node_kinds[] = {
     [OP_ATTENTION] = &cpu_attention, [OP_EXPERTS] = &cpu_experts,
     [OP_GATE] = &cpu_rowwise,        [OP_COMBINE] = &cpu_rowwise,
     [OP_CONVOLVE] = &cpu_convolve,   [OP_DELTA] = &cpu_delta,
+    [OP_RECEIVE] = &cpu_rowwise,     [OP_SEND] = &cpu_rowwise,
     [OP_SELECT] = &cpu_rowwise,
 };
 
@@ -218,11 +220,15 @@ static stoker_status run(runner *loaded, const step *rows, step_result *result,
     for (const step_sequence *s = rows->sequences; s < rows->sequences + rows->sequence_count; s++)
         for (int i = 0; i < s->row_count; i++)
             self->places[s->first_row + i] = (row_place){s, s->position + i};
-    cpu_fill_turn_tables(self);
-    for (size_t i = 0; i < model->nodes.count; i++) {
+    bool has_turns = false;
+    for (size_t i = (size_t)rows->first_node; i < (size_t)step_end_node(rows, model); i++) {
         node_run current = run_of(self, i, rows->row_count, rows->output_count);
         if (current.rows == 0)
             break;
+        if (current.node->kind == OP_ATTENTION && !has_turns) {
+            cpu_fill_turn_tables(self);
+            has_turns = true;
+        }
         current.y = i + 1 == model->nodes.count
                         ? self->logits
                         : self->values + current.node->arena_offset * (size_t)self->limits.rows;
@@ -242,6 +248,7 @@ static host_slot locate_slot(runner *loaded, slot_kind kind, int slot) {
 
 const backend cpu_backend = {
     .name = "cpu",
+    .runs_stages = true,
     .probe = probe,
     .check = check,
     .load = load,

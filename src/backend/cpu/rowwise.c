@@ -1,5 +1,6 @@
 /* The nodes that need nothing but their own row. */
 #include "backend/cpu/runner.h"
+#include "graph/cut.h"
 
 static const float *row_of(const node_run *run, value input, size_t row) {
     return view_row(view_of(run->runner, input), row);
@@ -39,6 +40,14 @@ static void combine_row(const node_run *run, const combine_op *op, size_t row, f
         run->kernels->soft_cap(op->cap, y, (size_t)op->a.width);
 }
 
+static void hand_over_row(const node_run *run, const relay_op *op, size_t row, float *y) {
+    float *relayed = relay_row(run->runner->model, run->runner->rows, op, row);
+    if (run->node->kind == OP_SEND)
+        memcpy(relayed, row_of(run, op->x, row), (size_t)op->x.width * sizeof *y);
+    else
+        memcpy(y, relayed, (size_t)run->node->width * sizeof *y);
+}
+
 static void run_rows(void *context, size_t first, size_t end, int worker) {
     (void)worker;
     const node_run *run = context;
@@ -53,6 +62,8 @@ static void run_rows(void *context, size_t first, size_t end, int worker) {
             gate_row(run, &current->gate, row, y);
         else if (current->kind == OP_COMBINE)
             combine_row(run, &current->combine, row, y);
+        else if (current->kind == OP_RECEIVE || current->kind == OP_SEND)
+            hand_over_row(run, &current->relay, row, y);
         else
             memcpy(y,
                    row_of(run, current->select.x,

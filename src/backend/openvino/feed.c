@@ -22,6 +22,8 @@ static dims shape_of(const graph *model, const port *input, const piece *rows) {
     dims shape = input->shape;
     if (input->kind == PORT_OUTPUT_ROWS || input->kind == PORT_BEAM)
         shape.at[0] = input->kind == PORT_BEAM ? 1 : MAX(rows->output_count, 1);
+    if (input->kind == PORT_RELAY && input->owner->output_rows_only)
+        shape.at[1] = MAX(rows->output_count, 1);
     if (input->kind == PORT_MASK)
         shape.at[3] =
             (int64_t)rows->lane->positions[pool_of(model, input)].count + padded_rows(rows);
@@ -39,6 +41,21 @@ static void fill_embedding(const embed_op *op, const piece *rows, float *out) {
                     (size_t)table->columns);
         for (int i = 0; i < table->columns; i++)
             out[i] *= scale;
+    }
+}
+
+/* Between the relay and a dense tensor, in the node's direction. */
+static void copy_relay(const graph *model, const node *owner, const piece *rows, float *dense) {
+    const bool sends = owner->kind == OP_SEND, tail = owner->output_rows_only;
+    const size_t width = (size_t)(sends ? owner->relay.x.width : owner->width);
+    float *relayed = rows->relay + owner->relay.column +
+                     (size_t)(tail ? rows->first_output : rows->first_row) * model->relay_width;
+    if (!sends && tail && rows->output_count == 0)
+        memset(dense, 0, width * sizeof *dense);
+    for (int left = tail ? rows->output_count : rows->count; left--;) {
+        memcpy(sends ? relayed : dense, sends ? dense : relayed, width * sizeof *dense);
+        relayed += model->relay_width;
+        dense += width;
     }
 }
 
@@ -82,6 +99,9 @@ static void fill_input(const graph *model, const port *input, const piece *rows,
     switch (input->kind) {
     case PORT_EMBEDDING:
         fill_embedding(&input->owner->embed, rows, floats);
+        break;
+    case PORT_RELAY:
+        copy_relay(model, input->owner, rows, floats);
         break;
     case PORT_COSINES:
     case PORT_SINES:
@@ -197,6 +217,11 @@ stoker_status take_outputs(host_cache *cache, const piece *rows, stoker_error *e
         const port *output = &outputs->items[i];
         if (output->kind == PORT_LOGITS) {
             TRY(take_logits(cache->model, rows, i, error));
+        } else if (output->kind == PORT_RELAY) {
+            const dims shape = shape_of(cache->model, output, rows);
+            void *data;
+            TRY(output_data(rows, i, tensor_byte_size(ELEMENT_F32, shape), &data, error));
+            copy_relay(cache->model, output->owner, rows, data);
         } else if (output->kind != PORT_STATE) {
             const int slots = padded_rows(rows);
             void *data;

@@ -9,6 +9,8 @@ typedef struct piece {
     const int32_t *tokens;
     int position, count;
     int output_count; /* its last rows; with fixed shapes at most 1 */
+    float *relay;     /* the step's, in which the piece starts at these two: */
+    int first_row, first_output;
     float *logits;
     lane *lane;
     const program *program;

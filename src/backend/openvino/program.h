@@ -10,6 +10,7 @@
 typedef enum port_kind {
     /* Inputs that are made for each run. */
     PORT_EMBEDDING,
+    PORT_RELAY, /* an output too */
     PORT_COSINES,
     PORT_SINES,
     PORT_QUERY_SCALES,

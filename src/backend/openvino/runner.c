@@ -98,14 +98,15 @@ static stoker_status run(runner *loaded, const step *rows, step_result *result,
                          stoker_error *error) {
     openvino_runner *self = loaded;
     const double start = clock_seconds();
-    piece next = {.logits = self->logits};
+    piece next = {.relay = rows->relay, .logits = self->logits};
     for (int i = 0; i < rows->sequence_count; i++) {
         const step_sequence *sequence = next.sequence = &rows->sequences[i];
         next.lane = lane_for(self, rows, sequence);
         for (int done = 0; done < sequence->row_count; done += next.count) {
             const int left = sequence->row_count - done,
                       outputs = MIN(sequence->output_count, left);
-            next.tokens = rows->tokens + sequence->first_row + done;
+            next.first_row = sequence->first_row + done;
+            next.tokens = rows->tokens + next.first_row;
             next.position = sequence->position + done;
             next.count = piece_rows(self, left, outputs);
             next.output_count = MAX(next.count - (left - outputs), 0);
@@ -114,6 +115,7 @@ static stoker_status run(runner *loaded, const step *rows, step_result *result,
                 lane_release(next.lane);
                 return status;
             }
+            next.first_output += next.output_count;
             next.logits += (size_t)next.output_count * self->cache.model->vocabulary;
         }
     }
@@ -244,7 +246,10 @@ static stoker_status warm_up(openvino_runner *self, stoker_error *error) {
     const int32_t zero = 0;
     const step_sequence sequence = {.row_count = 1, .output_count = 1, .pages = {&zero, &zero}};
     step_result result;
-    TRY(run(self, &(step){&zero, 1, 1, &sequence, 1}, &result, error));
+    float *relay = ARENA_NEW(&self->memory, float, self->cache.model->relay_width + 1);
+    if (!relay)
+        return FAIL_MEMORY(error);
+    TRY(run(self, &(step){&zero, 1, 1, &sequence, 1, .relay = relay}, &result, error));
     lane_release(&self->lanes[0]);
     self->step_seconds = self->device_seconds = 0;
     return STOKER_OK;

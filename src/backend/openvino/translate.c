@@ -176,6 +176,10 @@ static wire translate_select(translator *self, const select_op *op) {
     return ir_gather(self->ir, x, chosen, 1);
 }
 
+static dims relay_shape(const translator *self, int width) {
+    return DIMS(1, self->current->output_rows_only ? output_rows(self) : self->rows, width);
+}
+
 static wire translate_node(translator *self, const node *next, translated_node *result) {
     switch (next->kind) {
     case OP_EMBED:
@@ -199,6 +203,12 @@ static wire translate_node(translator *self, const node *next, translated_node *
         return translate_convolve(self, &next->convolve);
     case OP_DELTA:
         return translate_delta(self, &next->delta);
+    case OP_RECEIVE:
+        return translate_input(self, PORT_RELAY, ELEMENT_F32, relay_shape(self, next->width), NULL);
+    case OP_SEND:
+        translate_output(self, PORT_RELAY, ELEMENT_F32, relay_shape(self, next->relay.x.width),
+                         translate_value(self, next->relay.x));
+        return 0;
     case OP_SELECT:
         return translate_select(self, &next->select);
     }
@@ -215,8 +225,9 @@ static void translate_nodes(translator *self) {
             self->nodes[i] = (translated_node){{whole}, {self->current->width}, 1};
     }
     const int width = self->model->vocabulary;
-    translate_output(self, PORT_LOGITS, ELEMENT_F32, DIMS(1, output_rows(self), width),
-                     translate_value(self, (value){count - 1, 0, width}));
+    if (width > 0)
+        translate_output(self, PORT_LOGITS, ELEMENT_F32, DIMS(1, output_rows(self), width),
+                         translate_value(self, (value){count - 1, 0, width}));
 }
 
 stoker_status program_translate(program *self, const graph *model, translate_options options,
