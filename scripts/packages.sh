@@ -10,6 +10,7 @@ run    ninja-build              ninja                     ninja-build
 run    pkgconf                  pkgconf                   pkgconf-pkg-config
 run    ca-certificates          ca-certificates           ca-certificates
 run    libjson-c-dev            json-c                    json-c-devel
+run    libexpat1-dev            expat                     expat-devel
 run    libpcre2-dev             pcre2                     pcre2-devel
 run    libutf8proc-dev          libutf8proc               utf8proc-devel
 run    libcurl4-openssl-dev     curl                      libcurl-devel

@@ -3,6 +3,7 @@
 
 #include "families/definition.h"
 #include "families/import.h"
+#include "format/openvino_export.h"
 #include "format/safetensors.h"
 
 const family *const families[] = {
@@ -27,6 +28,26 @@ static stoker_status check_quantization(const char *folder, const json *config,
         folder, method, has_blocks ? " in blocks" : "");
 }
 
+static bool holds(model_file *file, const char *folder, const char *name) {
+    const char *path = arena_printf(&file->memory, "%s/%s", folder, name);
+    return path && file_stat(path).exists;
+}
+
+static stoker_status read_container(model_file *file, const char *folder, const json *config,
+                                    stoker_error *error) {
+    if (holds(file, folder, OPENVINO_EXPORT_NAME ".xml")) {
+        const slice type = json_slice(json_get(config, "model_type"));
+        file->format = "OpenVINO IR";
+        return openvino_export_read(folder, slice_starts_with(type, SLICE("gemma3")), file, error);
+    }
+    if (holds(file, folder, "openvino_language_model.xml"))
+        return FAIL(error, STOKER_UNSUPPORTED,
+                    "%s: OpenVINO exports of multimodal models are not supported; use a GGUF of it",
+                    folder);
+    TRY(check_quantization(folder, config, error));
+    return safetensors_read(folder, file, error);
+}
+
 static stoker_status read_folder(model_file *file, const char *folder, stoker_error *error) {
     const char *path = arena_printf(&file->memory, "%s/config.json", folder);
     if (!path)
@@ -37,8 +58,7 @@ static stoker_status read_folder(model_file *file, const char *folder, stoker_er
                     folder);
     const json *config = NULL;
     TRY(json_parse_file(&file->memory, path, &config, error));
-    TRY(check_quantization(folder, config, error));
-    TRY(safetensors_read(folder, file, error));
+    TRY(read_container(file, folder, config, error));
     return import_checkpoint(file, folder, config, error);
 }
 

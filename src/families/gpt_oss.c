@@ -34,7 +34,7 @@ static void import_keys(importer *in) {
     import_window(in, WINDOW_PERIOD);
 }
 
-/* Gate and up alternate. Matrices are stored transposed, unless they are MXFP4. */
+/* Gate and up alternate. Matrices are stored transposed, unless they are in blocks. */
 static void transpose(importer *in, tensor *changed) {
     tensor_transpose(&in->file->memory, changed);
 }
@@ -45,7 +45,7 @@ static void keep_alternate(importer *in, tensor *changed, int first) {
         select_columns(in, changed, kept); /* a bias */
         return;
     }
-    if (changed->type != TYPE_MXFP4)
+    if (!slice_ends_with(slice_of(changed->name), SLICE("_blocks")))
         transpose(in, changed);
     select_outputs(in, changed, kept);
 }

@@ -112,6 +112,8 @@ static const tensor_rule common_rules[] = {
     {"mlp.experts.#.down_proj", "ffn_down_exps"},
     {"mlp.experts.gate_up_proj", "ffn_gate_exps.weight", first_half},
     {"mlp.experts.gate_up_proj", "ffn_up_exps.weight", second_half},
+    {"mlp.experts.gate_proj", "ffn_gate_exps.weight"},
+    {"mlp.experts.up_proj", "ffn_up_exps.weight"},
     {"mlp.experts.down_proj", "ffn_down_exps.weight"},
     {0},
 };

@@ -14,3 +14,5 @@ library_sources += files(
 )
 library_deps += [dependency('libcurl', version: '>=7.85'), dependency('libcrypto')]
 library_sources += files('safetensors.c', 'tensor_view.c')
+library_sources += files('ir_file.c', 'ir_weights.c', 'openvino_export.c')
+library_deps += dependency('expat')

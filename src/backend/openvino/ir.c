@@ -5,10 +5,9 @@
 enum { MAX_OUTPUTS = 2 };
 
 static const char *const element_names[] = {
-    [ELEMENT_BOOLEAN] = "boolean", [ELEMENT_BF16] = "bf16",     [ELEMENT_F16] = "f16",
-    [ELEMENT_F32] = "f32",         [ELEMENT_I4] = "i4",         [ELEMENT_I8] = "i8",
-    [ELEMENT_I32] = "i32",         [ELEMENT_U4] = "u4",         [ELEMENT_U8] = "u8",
-    [ELEMENT_F8E4M3] = "f8e4m3",   [ELEMENT_F4E2M1] = "f4e2m1",
+    [ELEMENT_BOOLEAN] = "boolean", [ELEMENT_BF16] = "bf16", [ELEMENT_F16] = "f16",
+    [ELEMENT_F32] = "f32",         [ELEMENT_I4] = "i4",     [ELEMENT_I8] = "i8",
+    [ELEMENT_I32] = "i32",         [ELEMENT_U4] = "u4",     [ELEMENT_U8] = "u8",
 };
 
 typedef struct short_text {

@@ -37,7 +37,7 @@ typedef ARRAY(port) port_list;
 
 typedef struct translate_options {
     element cache_type; /* on the host */
-    bool has_fp4, has_grouped_products;
+    bool has_grouped_products;
     int requantize_group; /* if not 0, matrices are rounded to int4 in groups of at most this */
     /* With `rows` 0 the program takes any number of rows, and each request keeps a cache of its
      * own, which starts as the keys and values that its first run is given. Otherwise all shapes

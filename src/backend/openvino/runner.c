@@ -9,6 +9,7 @@
 
 enum {
     NPU_DEFAULT_CONTEXT = 8192, /* each doubling is two more programs to compile */
+    GATHERING_ROWS = 8,         /* each has a decompressed copy of its experts */
     FEW_ROWS = 4,               /* this many take less time one by one than as a padded chunk */
 };
 
@@ -22,7 +23,7 @@ typedef struct openvino_runner {
     size_t slot_budget; /* for all the lanes together */
     float *logits;
     stoker_observer observer;
-    bool profiles;
+    bool profiles, gathers_experts;
     uint64_t run_count;
     double step_seconds, device_seconds;
 } openvino_runner;
@@ -89,7 +90,7 @@ static stoker_status run_piece(openvino_runner *self, piece rows, stoker_error *
 static int piece_rows(const openvino_runner *self, int rows, int outputs) {
     const int chunk = self->compiled.rungs[0].many_rows.options.rows;
     if (!chunk)
-        return rows;
+        return self->gathers_experts ? MIN(rows, GATHERING_ROWS) : rows;
     const int count = MIN(rows - MAX(outputs - 1, 0), chunk);
     return count <= FEW_ROWS ? 1 : count;
 }
@@ -278,10 +279,12 @@ static stoker_status start(openvino_runner *self, const device *target,
         (size_t)PAGE_TOKENS * MAX(limits->pages[POOL_FULL], limits->pages[POOL_WINDOW]);
     TRY(host_cache_allocate(&self->cache, limits, error));
     TRY(compiled_model_build(&self->compiled, target, options, error));
-    if (has_experts(model) && !chosen->translation.has_grouped_products)
+    self->gathers_experts = has_experts(model) && !chosen->translation.has_grouped_products;
+    if (self->gathers_experts)
         report(options->observer, STOKER_LOG_WARNING,
-               "%s cannot sort rows by expert, so %s computes every expert", target->name,
-               chosen->fixed_shapes ? "reading a prompt" : "it");
+               "%s cannot sort rows by expert, so prompts are slow: it %s", target->name,
+               chosen->fixed_shapes ? "computes every expert for them"
+                                    : "reads them a few tokens at a time");
     return warm_up(self, error);
 }
 

@@ -20,8 +20,6 @@ typedef enum element {
     ELEMENT_I32 = 9,
     ELEMENT_U4 = 14,
     ELEMENT_U8 = 16,
-    ELEMENT_F8E4M3 = 21,
-    ELEMENT_F4E2M1 = 24,
 } element;
 
 typedef struct ov_shape {

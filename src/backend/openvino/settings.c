@@ -90,7 +90,7 @@ static stoker_status check_npu_weights(const graph *model, stoker_error *error) 
         const matrix *matrices[MAX_NODE_MATRICES];
         for (int j = reader->kind == OP_EMBED ? 0 : node_matrices(reader, matrices); j--;) {
             const tensor *source = matrices[j]->source;
-            const weight_format format = weight_format_exact(source->type, false);
+            const weight_format format = weight_format_exact(source->type);
             if (format.zero || format.has_offset)
                 return FAIL(error, STOKER_UNSUPPORTED,
                             "the NPU cannot take %s as it is, in %s; use a file in Q4_0, Q8_0 or "
@@ -111,7 +111,9 @@ static bool has_large_activations(const graph *model) {
 
 static void choose_for_cpu(settings *self) {
     self->device_name = "CPU";
-    self->translation.has_fp4 = self->translation.has_grouped_products = true;
+    self->translation.has_grouped_products = true;
+    /* Where the processor has bf16 the plugin would use it, which fails the accuracy gate. */
+    settings_set(self, "INFERENCE_PRECISION_HINT", "f32");
     settings_set(self, "INFERENCE_NUM_THREADS", arena_printf(&self->memory, "%d", self->threads));
 }
 

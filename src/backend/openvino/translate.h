@@ -51,7 +51,7 @@ typedef struct stack_use {
     enum {
         STACK_NONE,     /* x is [1, rows, columns] */
         STACK_EVERY,    /* x is [count or 1, rows, columns] */
-        STACK_GATHERED, /* x is [chosen or 1, 1, columns] */
+        STACK_GATHERED, /* x is [chosen, 1, columns] */
         STACK_GROUPED,  /* x is [chosen, columns], sorted by matrix */
     } kind;
     wire chosen;          /* the indexes of the matrices */

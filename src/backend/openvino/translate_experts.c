@@ -59,10 +59,20 @@ static wire weighted_sum(ir *out, wire y, wire weights, int axis) {
     return ir_sum(out, IR(out, "Multiply-1", y, weights), axis, false);
 }
 
+static wire for_each_choice(ir *out, const experts_op *op, wire x) {
+    return IR(out, "Tile-1", x, ir_integers(out, DIMS(1, 1, op->routing.used)));
+}
+
+/* `y` has the results of each row's experts, one after another. */
+static wire mix(ir *out, const experts_op *op, wire y, choice chosen) {
+    const int used = op->routing.used;
+    return weighted_sum(out, ir_reshape(out, y, DIMS(-1, used, op->down.rows)),
+                        ir_reshape(out, chosen.weights, DIMS(-1, used, 1)), 1);
+}
+
 /* Sorts the pairs of row and expert by expert, so that each expert meets only its own rows. */
 static wire run_grouped(translator *self, const experts_op *op, wire x, choice chosen) {
     ir *out = self->ir;
-    const int used = op->routing.used;
     const wire pairs = ir_reshape(out, chosen.experts, DIMS(-1));
     const wire count = ir_size(out, pairs, 0);
     const wire sorted = sort(out, pairs, count, false), order = sorted + 1;
@@ -70,23 +80,21 @@ static wire run_grouped(translator *self, const experts_op *op, wire x, choice c
                            ir_counting(out, op->logits.width));
     const stack_use use = {STACK_GROUPED, sorted,
                            ir_sum(out, ir_convert(out, before, ELEMENT_I32), 0, false)};
-    const wire copies = IR(out, "Tile-1", x, ir_integers(out, DIMS(1, 1, used)));
-    const wire rows = ir_gather(out, ir_reshape(out, copies, DIMS(-1, op->x.width)), order, 0);
+    const wire copies = ir_reshape(out, for_each_choice(out, op, x), DIMS(-1, op->x.width));
+    const wire y = run_experts(self, op, ir_gather(out, copies, order, 0), use);
     const wire places = sort(out, order, count, false) + 1;
-    const wire y = ir_gather(out, run_experts(self, op, rows, use), places, 0);
-    return weighted_sum(out, ir_reshape(out, y, DIMS(-1, used, op->down.rows)),
-                        ir_reshape(out, chosen.weights, DIMS(-1, used, 1)), 1);
+    return mix(out, op, ir_gather(out, y, places, 0), chosen);
 }
 
-/* One row: gathers its experts' weights, still compressed. */
+/* Gathers the weights of each row's experts, so it suits only a few rows. */
 static wire run_gathered(translator *self, const experts_op *op, wire x, choice chosen) {
     ir *out = self->ir;
     const stack_use use = {STACK_GATHERED, ir_reshape(out, chosen.experts, DIMS(-1))};
-    return weighted_sum(out, run_experts(self, op, x, use),
-                        ir_reshape(out, chosen.weights, DIMS(-1, 1, 1)), 0);
+    const wire rows = ir_reshape(out, for_each_choice(out, op, x), DIMS(-1, 1, op->x.width));
+    return mix(out, op, run_experts(self, op, rows, use), chosen);
 }
 
-/* For devices that cannot sort rows: every expert meets every row. */
+/* A chunk of fixed shape cannot be sorted into groups, so every expert meets every row. */
 static wire run_all(translator *self, const experts_op *op, wire x, choice chosen) {
     ir *out = self->ir;
     const int experts = op->logits.width, used = op->routing.used;
@@ -101,11 +109,10 @@ static wire run_all(translator *self, const experts_op *op, wire x, choice chose
 wire translate_experts(translator *self, const experts_op *op) {
     const wire x = translate_norm(self, translate_value(self, op->x), &op->norm);
     const choice chosen = route(self, op);
-    const bool one_row =
-        self->rows == 1 || (self->rows != ANY_SIZE && self->current->output_rows_only);
+    const bool is_chunk = self->rows > 1 && !self->current->output_rows_only;
     const wire y = self->program->options.has_grouped_products ? run_grouped(self, op, x, chosen)
-                   : one_row                                   ? run_gathered(self, op, x, chosen)
-                                                               : run_all(self, op, x, chosen);
+                   : is_chunk                                  ? run_all(self, op, x, chosen)
+                                                               : run_gathered(self, op, x, chosen);
     return translate_residual(self, ir_reshape(self->ir, y, DIMS(1, -1, op->down.rows)),
                               op->residual);
 }

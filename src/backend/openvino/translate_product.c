@@ -18,7 +18,7 @@ static weight_format choose_format(const translator *self, const matrix *weights
     const translate_options *options = &self->program->options;
     const int columns = weights->columns;
     if (!options->requantize_group || columns % 2 != 0 || feeds_router(self->model, self->current))
-        return weight_format_exact(weights->source->type, options->has_fp4);
+        return weight_format_exact(weights->source->type);
     if (self->current->output_rows_only && self->current->width == self->model->vocabulary)
         return weight_format_rounded(ELEMENT_I8, columns, columns);
     return weight_format_rounded(ELEMENT_I4, MIN(options->requantize_group, columns), columns);
@@ -69,6 +69,28 @@ static wire grouped_matrix(translator *self, const packed_matrix *packed, stack_
     return ir_convert(out, w, ELEMENT_F32);
 }
 
+/* The GPU plugin keeps gathered weights compressed only in the form of an embedding: a table with a
+ * row for each matrix, which is decompressed first. */
+static wire looked_up_matrix(translator *self, packed_matrix packed, wire chosen) {
+    const matrix *stack = packed.source;
+    const matrix table = {.rows = stack->count, .columns = stack->rows * stack->columns};
+    packed.source = &table;
+    const wire all = grouped_matrix(self, &packed, (stack_use){STACK_NONE});
+    return ir_reshape(self->ir, ir_gather(self->ir, all, chosen, 0),
+                      DIMS(-1, stack->rows, stack->columns));
+}
+
+static wire main_matrix(translator *self, const packed_matrix *packed, stack_use use) {
+    const matrix *weights = packed->source;
+    if (!packed->format.group)
+        return float_matrix(self, weights, use, packed->format.codes, weights->columns,
+                            packed->codes);
+    if (use.kind == STACK_GATHERED && self->rows == ANY_SIZE &&
+        (int64_t)weights->rows * weights->columns <= INT32_MAX)
+        return looked_up_matrix(self, *packed, use.chosen);
+    return grouped_matrix(self, packed, use);
+}
+
 static wire multiply(translator *self, wire x, wire w, stack_use use) {
     if (use.kind == STACK_GROUPED)
         return IR(self->ir, "GroupedMatMul-17", x, w, use.group_ends);
@@ -109,10 +131,7 @@ wire translate_product(translator *self, wire x, const matrix *weights, stack_us
     const packed_matrix packed =
         blob_add_matrix(out->blob, weights, choose_format(self, weights), use.row_order);
     const weight_format format = packed.format;
-    const wire w = format.group ? grouped_matrix(self, &packed, use)
-                                : float_matrix(self, weights, use, format.codes, weights->columns,
-                                               packed.codes);
-    wire y = multiply(self, x, w, use);
+    wire y = multiply(self, x, main_matrix(self, &packed, use), use);
     if (format.has_offset) {
         const int groups = weights->columns / format.group;
         const wire sums = group_sums(self, x, groups, format.group, use);

@@ -14,7 +14,6 @@ int element_bits(element type) {
     switch (type) {
     case ELEMENT_I4:
     case ELEMENT_U4:
-    case ELEMENT_F4E2M1:
         return 4;
     case ELEMENT_F16:
     case ELEMENT_BF16:
@@ -28,8 +27,9 @@ int element_bits(element type) {
 }
 
 /* The GPU plugin merges products of one input whose codes have the same type, and fails if their
- * groups differ. So groups of 32 have signed codes, and groups of 16 unsigned ones. */
-weight_format weight_format_exact(tensor_type type, bool has_fp4) {
+ * groups differ. So groups of 32 have signed codes, and groups of 16 unsigned ones. Types with
+ * a table of 16 levels take 8 bits: the plugins expand 4-bit floats in experts to f32. */
+weight_format weight_format_exact(tensor_type type) {
     const type_traits *traits = type_traits_of(type);
     if (!traits->unpack)
         return (weight_format){type == TYPE_F32    ? ELEMENT_F32
@@ -37,9 +37,7 @@ weight_format weight_format_exact(tensor_type type, bool has_fp4) {
                                                    : ELEMENT_F16};
     weight_format format = {.group = traits->group_weights, .has_offset = traits->has_offset};
     const bool narrow = traits->q_max - traits->q_min < 16;
-    if (type == TYPE_MXFP4 && has_fp4) {
-        format.codes = ELEMENT_F4E2M1;
-    } else if (format.group == 32) {
+    if (format.group == 32) {
         format.codes = narrow ? ELEMENT_I4 : ELEMENT_I8;
     } else {
         format.codes = narrow ? ELEMENT_U4 : ELEMENT_U8;
@@ -131,19 +129,12 @@ static row_scratch *scratch_create(arena *owner, const weight_blob *blob, int co
     return owner->failed ? NULL : scratch;
 }
 
-/* `twice` is twice the number. */
-static int8_t fp4_code(int twice) {
-    static const int8_t by_magnitude[13] = {0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7};
-    return (int8_t)(by_magnitude[abs(twice)] | (twice < 0 ? 8 : 0));
-}
-
 /* Codes with an offset are centred on 0. The product with the offsets then stays small, and the
  * rounding of activations is not multiplied by it. */
 static void unpack_row(const packed_matrix *packed, const uint8_t *bytes, int8_t *codes,
                        uint16_t *scales, uint16_t *offsets) {
     const type_traits *traits = type_traits_of(packed->source->source->type);
     const weight_format format = packed->format;
-    const bool is_fp4 = format.codes == ELEMENT_F4E2M1;
     const int centre = format.has_offset ? (traits->q_max + 1) / 2 : 0;
     const int weights = traits->block_weights, shift = format.zero - centre;
     integer_block block;
@@ -152,11 +143,9 @@ static void unpack_row(const packed_matrix *packed, const uint8_t *bytes, int8_t
         bytes += traits->block_bytes;
         for (int i = 0; i < weights; i++)
             codes[first + i] = (int8_t)(block.q[i] + shift);
-        for (int i = 0; is_fp4 && i < weights; i++)
-            codes[first + i] = fp4_code(block.q[i]);
         for (int group = 0; group < weights / format.group; group++) {
             const float scale = block.scale * (float)block.group_scale[group];
-            *scales++ = f16_from_float(is_fp4 ? 2 * scale : scale);
+            *scales++ = f16_from_float(scale);
             if (format.has_offset)
                 *offsets++ = f16_from_float((float)centre * scale -
                                             block.offset * (float)block.group_offset[group]);

@@ -14,8 +14,7 @@ typedef struct weight_format {
     bool requantized; /* it loses precision */
 } weight_format;
 
-/* `has_fp4` says whether the device multiplies by 4-bit floats without expanding them. */
-weight_format weight_format_exact(tensor_type type, bool has_fp4);
+weight_format weight_format_exact(tensor_type type);
 /* Symmetric codes in groups of `group` or, where that does not divide a row, of half as many or of
  * the whole row. */
 weight_format weight_format_rounded(element codes, int group, int columns);
