@@ -6,7 +6,11 @@
 #include "base/half.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__ /* a check on each unrolled access would take minutes to compile */
+#define UNROLLED_FOR for
+#else
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#endif
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 #define LEVEL_NAME_(name, level) name##_##level
