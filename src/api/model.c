@@ -17,6 +17,16 @@ void stoker_free(void *memory) {
     free(memory);
 }
 
+static const char *const *copy_list(arena *memory, const char *const *strings) {
+    size_t count = 0;
+    while (strings && strings[count])
+        count++;
+    const char **copy = strings ? ARENA_NEW(memory, const char *, count + 1) : NULL;
+    for (size_t i = 0; copy && i < count; i++)
+        copy[i] = arena_string(memory, strings[i]);
+    return copy;
+}
+
 /* A device that has failed is loaded again with the same options, long after the call. */
 static stoker_status copy_options(stoker_model *self, const stoker_model_options *options,
                                   stoker_error *error) {
@@ -27,15 +37,8 @@ static stoker_status copy_options(stoker_model *self, const stoker_model_options
     for (size_t i = 0; i < COUNT_OF(strings); i++)
         if (*strings[i])
             *strings[i] = arena_string(&self->memory, *strings[i]);
-    if (own->openvino_properties) {
-        size_t count = 0;
-        while (own->openvino_properties[count])
-            count++;
-        const char **properties = ARENA_NEW(&self->memory, const char *, count + 1);
-        for (size_t i = 0; properties && i < count; i++)
-            properties[i] = arena_string(&self->memory, own->openvino_properties[i]);
-        own->openvino_properties = properties;
-    }
+    own->openvino_properties = copy_list(&self->memory, own->openvino_properties);
+    own->vulkan_options = copy_list(&self->memory, own->vulkan_options);
     return self->memory.failed ? FAIL_MEMORY(error) : STOKER_OK;
 }
 

@@ -36,7 +36,7 @@ typedef struct invocation {
     /* Options that invocation_prepare turns into the above. */
     const char *template_file, *gpu_layers;
     int micro_batch, layers_asked;
-    string_list properties, bias_texts;
+    string_list properties, vulkan_options, bias_texts;
     const stoker_logit_bias *biases;
 } invocation;
 

@@ -55,6 +55,8 @@ const option device_options[] = {
      AT(model.requantize)},
     {"--openvino-property", "KEY=VALUE", "Passed to OpenVINO; repeatable", OPTION_LIST,
      AT(properties)},
+    {"--vulkan-option", "KEY=VALUE", "Limits the GPU's kernels, such as tier=dot; repeatable",
+     OPTION_LIST, AT(vulkan_options)},
     {"-fa --flash-attn", "VALUE", "Accepted; always on", OPTION_IGNORED},
     {"--jinja", NULL, "Accepted; always on", OPTION_IGNORED},
     {0},
@@ -159,6 +161,7 @@ static stoker_status read_options(invocation *call, stoker_error *error) {
                                         : call->quiet ? STOKER_LOG_WARNING
                                                       : STOKER_LOG_INFO);
     model->openvino_properties = call->properties.items;
+    model->vulkan_options = call->vulkan_options.items;
     model->threads = MAX(model->threads, 0);
     model->parallel = MAX(model->parallel, 0);
     if (call->micro_batch)

@@ -208,6 +208,8 @@ stoker_status plan_for_device(const plan_request *request, const device *target,
                           .options = plan_backend_options(request),
                           .fixed_batch = options->batch > 0,
                           .drafts = !options->no_drafts};
+    if (strcmp(target->backend->name, "vulkan") == 0)
+        plan->options.properties = options->vulkan_options;
     plan->options.memory = device_room(target, options->memory);
 
     int wanted =
