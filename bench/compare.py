@@ -213,7 +213,7 @@ def numbers(text: str) -> list[int]:
     return sorted({int(word) for word in text.split(",")})
 
 
-def main() -> None:
+def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", type=Path)
@@ -231,6 +231,11 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     add("--start", action="store_true", help="also time process start to first token")
     add("--json", action="store_true")
+    return parser
+
+
+def main() -> None:
+    parser = argument_parser()
     options = parser.parse_args()
     if options.rounds < 1 or not (options.prompt or options.generate):
         parser.error("there is nothing to measure")

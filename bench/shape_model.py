@@ -101,6 +101,11 @@ def write_shape_model(
     return write_gguf(path, metadata | (tokenizer_keys or tokenizer(shape.vocabulary)), tensors)
 
 
+def cut(shape: Shape, layers: int) -> Shape:
+    vocabulary = shape.vocabulary * layers // shape.layers // 64 * 64
+    return dataclasses.replace(shape, layers=layers, vocabulary=vocabulary)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
@@ -115,8 +120,7 @@ def main() -> None:
 
     shape = SHAPES[arguments.shape]
     if arguments.layers is not None:
-        vocabulary = shape.vocabulary * arguments.layers // shape.layers // 64 * 64
-        shape = dataclasses.replace(shape, layers=arguments.layers, vocabulary=vocabulary)
+        shape = cut(shape, arguments.layers)
     if arguments.vocabulary is not None:
         shape = dataclasses.replace(shape, vocabulary=arguments.vocabulary)
     if shape.layers < 1 or shape.vocabulary < MIN_VOCABULARY:

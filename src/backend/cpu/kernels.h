@@ -5,14 +5,10 @@
  * cut up: every kernel adds in one fixed order. */
 #pragma once
 
+#include "backend/cpu/panel.h"
 #include "graph/graph.h"
 
 enum {
-    BLOCK_COLUMNS = 256, /* weights and activations are stored in blocks of this many columns */
-    PANEL_ROWS = 64,     /* matrices are packed, and multiplied, this many rows at a time */
-    /* Kernels may read this many tokens' blocks past the end of their activations. */
-    ACTIVATION_SLACK = 8,
-    MULTIPLY_SCRATCH_BYTES = 32 << 10,
     MAX_HEAD_SIZE = 1024,
     /* Attention is computed for each such run of positions apart, and the runs are then merged. */
     SEGMENT_PAGES = 16,
@@ -33,21 +29,6 @@ typedef struct activation_form {
     bool has_sums;
     int field_bits; /* if set, columns are in the order of a code book with fields this wide */
 } activation_form;
-
-/* Rows of input, as [block][token] so that a product reads them front to back. */
-typedef struct activations {
-    uint8_t *data;
-    size_t block_stride;
-} activations;
-
-/* PANEL_ROWS packed rows. */
-typedef struct panel {
-    const uint8_t *data;
-    int columns;
-} panel;
-
-/* Sets sums[token][PANEL_ROWS], which has room for ACTIVATION_SLACK more tokens. */
-typedef void multiply_kernel(panel weights, activations x, int tokens, float *sums, void *scratch);
 
 /* How one KV head of one cache lies in a page. Keys and values are integers with a scale for each
  * position. */

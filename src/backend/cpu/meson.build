@@ -39,7 +39,13 @@ endif
 # several kinds of vector.
 kernel_flags = ['-O2', '-fno-strict-aliasing'] + cc.get_supported_arguments('-fvect-cost-model=dynamic')
 
+# These two checks multiply the time to compile the unrolled kernels. The plain level, which has the
+# same source, keeps the second.
+is_sanitized = get_option('b_sanitize') != 'none'
+kernel_flags += is_sanitized ? ['-fno-sanitize-address-use-after-scope'] : []
+
 foreach level, flags : kernel_levels
+  flags += is_sanitized and level != 'generic' ? ['-fno-sanitize=undefined'] : []
   library_parts += static_library(
     'kernels-' + level, kernel_sources,
     c_args: [flags, '-DLEVEL=' + level, kernel_flags],

@@ -224,9 +224,6 @@ DEFINE_PATCH(4)
 DEFINE_PATCH(5)
 DEFINE_PATCH(6)
 
-#define EVEN_LANE(lane) (2 * (lane))
-#define ODD_LANE(lane) (2 * (lane) + 1)
-
 /* A latent page keeps only its keys; this lays their first dimensions out as values. */
 static void keys_to_values(const head_layout *head, const page_head *page, int32_t *values) {
     for (int first = 0; first < head->padded_values; first += LANES)
@@ -236,8 +233,8 @@ static void keys_to_values(const head_layout *head, const page_head *page, int32
                 const int32_t *words =
                     page->keys[MIN((first + i) / 2, head->key_steps - 1)] + position;
                 const vint a = load_int(words), b = load_int(words + LANES);
-                const vint even = __builtin_shufflevector(a, b, LANE_LIST(EVEN_LANE));
-                const vint odd = __builtin_shufflevector(a, b, LANE_LIST(ODD_LANE));
+                const vint even = even_lanes(a, b);
+                const vint odd = odd_lanes(a, b);
                 square[i] = (even & 0xffff) | shift_up(odd, 16);
                 square[i + 1] = shift_down(even, 16) | (odd & ~0xffff);
             }

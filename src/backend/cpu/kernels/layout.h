@@ -8,8 +8,8 @@
  * A plane of b bits holds 8 / b steps in one vector, each in its own bits of every byte. */
 #pragma once
 
-#include "backend/cpu/kernels.h"
 #include "backend/cpu/kernels/vector.h"
+#include "backend/cpu/panel.h"
 #include "format/grids.h"
 
 enum { CHUNK_COLUMNS = 32, CHUNK_STEPS = 8, BLOCK_CHUNKS = 8, BLOCK_STEPS = 64, MAX_GROUPS = 16 };
@@ -217,3 +217,6 @@ INLINE size_t float_tile_bytes(tensor_type type, int columns) {
     const size_t size = type == TYPE_F32 ? 4 : type == TYPE_F8_E4M3 ? 1 : 2;
     return ROUND_UP((size_t)columns, CHUNK_COLUMNS) * LANES * size;
 }
+
+void LEVELED(fill_multiply_integer)(multiply_kernel *by_type[TYPE_LIMIT]);
+void LEVELED(fill_multiply_float)(multiply_kernel *by_type[TYPE_LIMIT], bool has_bf16);

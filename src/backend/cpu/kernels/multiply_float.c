@@ -1,6 +1,5 @@
 /* Float weights, converted as they are read, times float activations. */
 #include "backend/cpu/kernels/layout.h"
-#include "backend/cpu/kernels/parts.h"
 
 enum {
     PANEL_TILES = PANEL_ROWS / LANES,
@@ -116,9 +115,9 @@ DEFINE_MULTIPLY(bf16_pairs, TYPE_BF16, true)
 #define multiply_bf16_pairs NULL
 #endif
 
-void LEVELED(fill_multiply_float)(cpu_kernels *kernels, bool has_bf16) {
-    kernels->multiply[TYPE_F32] = multiply_f32;
-    kernels->multiply[TYPE_F16] = multiply_f16;
-    kernels->multiply[TYPE_BF16] = has_bf16 ? multiply_bf16_pairs : multiply_bf16;
-    kernels->multiply[TYPE_F8_E4M3] = multiply_f8;
+void LEVELED(fill_multiply_float)(multiply_kernel *by_type[TYPE_LIMIT], bool has_bf16) {
+    by_type[TYPE_F32] = multiply_f32;
+    by_type[TYPE_F16] = multiply_f16;
+    by_type[TYPE_BF16] = has_bf16 ? multiply_bf16_pairs : multiply_bf16;
+    by_type[TYPE_F8_E4M3] = multiply_f8;
 }

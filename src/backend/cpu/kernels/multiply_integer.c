@@ -1,7 +1,6 @@
 /* Integer weights times int8 activations. One template serves every type, in two ways that give
  * the same bits: a few tokens read the packed tiles as they stream from memory, and many tokens
  * first unpack a block of the panel into the cache. */
-#include "backend/cpu/kernels/parts.h"
 #include "backend/cpu/kernels/tile_reader.h"
 
 enum {
@@ -307,8 +306,8 @@ INLINE int stream_tokens(tensor_type type) {
     }
 EACH_INTEGER_TYPE(DEFINE_MULTIPLY)
 
-#define SET_MULTIPLY(type, ...) kernels->multiply[TYPE_##type] = multiply_##type;
-void LEVELED(fill_multiply_integer)(cpu_kernels *kernels) {
+#define SET_MULTIPLY(type, ...) by_type[TYPE_##type] = multiply_##type;
+void LEVELED(fill_multiply_integer)(multiply_kernel *by_type[TYPE_LIMIT]) {
     EACH_INTEGER_TYPE(SET_MULTIPLY)
-    kernels->multiply[TYPE_TQ1_0] = multiply_TQ2_0;
+    by_type[TYPE_TQ1_0] = multiply_TQ2_0;
 }

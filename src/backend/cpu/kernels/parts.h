@@ -6,8 +6,6 @@
 
 void LEVELED(fill_pack)(cpu_kernels *kernels);
 void LEVELED(fill_prepare)(cpu_kernels *kernels, bool has_bf16);
-void LEVELED(fill_multiply_integer)(cpu_kernels *kernels);
-void LEVELED(fill_multiply_float)(cpu_kernels *kernels, bool has_bf16);
 void LEVELED(fill_rows)(cpu_kernels *kernels);
 void LEVELED(fill_delta)(cpu_kernels *kernels);
 void LEVELED(fill_heads)(cpu_kernels *kernels);

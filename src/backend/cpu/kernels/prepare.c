@@ -7,7 +7,7 @@
 enum {
     BLOCK_VECTORS = BLOCK_COLUMNS / LANES,
     /* With weights of up to 32 in groups of 16, or of up to 16 in groups of 32, this keeps a
-     * group's sum within 16 bits. Real rows almost never reach it. */
+     * group's sum within 16 bits. Real rows seldom reach it. */
     MAGNITUDE_BOUND = 1023,
 };
 
@@ -36,36 +36,54 @@ INLINE float inverse_of(float scale) {
     return scale > 0x1p-120F ? 1 / scale : 0;
 }
 
-/* Sums every 16 bytes into the two 16-bit halves of their first lane. */
-INLINE vint sum_runs(vshort even, vshort odd) {
-    vint sums = (vint)(even + odd);
-    sums = add_shorts(sums, SWAP_LANES(sums, 1));
-    return add_shorts(sums, SWAP_LANES(sums, 2));
+/* The sums of every four lanes of four vectors, in order, and in 16-bit halves. */
+INLINE vint sum_runs(const vint four[4]) {
+    const vint low = add_shorts(even_lanes(four[0], four[1]), odd_lanes(four[0], four[1]));
+    const vint high = add_shorts(even_lanes(four[2], four[3]), odd_lanes(four[2], four[3]));
+    return add_shorts(even_lanes(low, high), odd_lanes(low, high));
 }
 
 INLINE vshort magnitude(vshort numbers) {
     return (numbers ^ (numbers >> 15)) - (numbers >> 15);
 }
 
-/* Writes q, and the halves of each run of 16. Returns the largest sum of a run's magnitudes. */
-INLINE int round_block(const activation_form *form, const vfloat *x, const float *inverses,
-                       int8_t *q, int32_t halves[BLOCK_STEPS]) {
-    vint largest = {0};
-    for (int first = 0; first < BLOCK_VECTORS; first += 4) {
-        vint rounded[4];
-        UNROLLED_FOR (int i = 0; i < 4; i++)
-            rounded[i] = round_to_int(x[first + i] * inverses[(first + i) * LANES / CHUNK_COLUMNS]);
-        vint bytes = narrow_to_bytes(rounded, true);
-        if (form->field_bits)
-            bytes = reorder_bytes(bytes, field_order(form->field_bits));
-        store_int(q + first * LANES, bytes);
-        const vshort even = (vshort)((vushort)bytes << 8) >> 8, odd = (vshort)bytes >> 8;
-        store_int(halves + first * LANES / 4, sum_runs(even, odd));
-        const vint sizes = sum_runs(magnitude(even), magnitude(odd));
-        largest = max_int(largest, (sizes & 0xffff) + (sizes >> 16));
+/* Writes q, and the sum of each run of 16 in halves. Returns whether a run passes the bound. */
+INLINE bool round_block(const activation_form *form, const vfloat *x, const float *inverses,
+                        int8_t *q, int32_t halves[MAX_GROUPS]) {
+    bool is_over = false;
+    for (int run = 0; run < MAX_GROUPS; run += LANES) {
+        vint pairs[4], sizes[4];
+        UNROLLED_FOR (int part = 0; part < 4; part++) {
+            const int first = 16 * run / LANES + 4 * part;
+            vint rounded[4];
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                rounded[i] =
+                    round_to_int(x[first + i] * inverses[(first + i) * LANES / CHUNK_COLUMNS]);
+            vint bytes = narrow_to_bytes(rounded, true);
+            if (form->field_bits)
+                bytes = reorder_bytes(bytes, field_order(form->field_bits));
+            store_int(q + first * LANES, bytes);
+            const vshort even = (vshort)((vushort)bytes << 8) >> 8, odd = (vshort)bytes >> 8;
+            pairs[part] = (vint)(even + odd);
+            sizes[part] = (vint)(magnitude(even) + magnitude(odd));
+        }
+        store_int(halves + run, sum_runs(pairs));
+        const vint size = sum_runs(sizes);
+        is_over |= any_greater(to_float((size & 0xffff) + (size >> 16)), splat(MAGNITUDE_BOUND));
     }
-    REDUCE(largest, max_int);
-    return largest[0];
+    return is_over;
+}
+
+/* The scale at which no run passes the bound, though each of its roundings may add a half. */
+static float bounded_scale(const vfloat *x) {
+    float largest = 0;
+    for (int run = 0; run < MAX_GROUPS; run++) {
+        float size = 0;
+        for (int i = 16 * run; i < 16 * (run + 1); i++)
+            size += fabsf(x[i / LANES][i % LANES]);
+        largest = MAX(largest, size);
+    }
+    return largest / (MAGNITUDE_BOUND - 9);
 }
 
 INLINE void choose_scales(const vfloat *x, int scale_columns, float *scales, float *inverses) {
@@ -83,34 +101,39 @@ INLINE void choose_scales(const vfloat *x, int scale_columns, float *scales, flo
 }
 
 INLINE void write_sums(const activation_form *form, int group, const int32_t *halves,
-                       quantized_block *out) {
-    for (int g = 0; g < BLOCK_COLUMNS / group; g++, halves += group / 4) {
-        const int32_t second = group == 32 ? halves[4] : 0;
-        const int low = (int16_t)halves[0] + (int16_t)second;
-        const int high = (halves[0] >> 16) + (second >> 16);
-        if (form->has_sums && form->scale_columns == CHUNK_COLUMNS)
-            out->scaled_sum[g % BLOCK_CHUNKS] = (float)(low + high) * out->scale[g % BLOCK_CHUNKS];
-        else if (form->has_sums)
-            out->sum[g] = (int16_t)(low + high);
-        else if (form->split_start)
-            out->start[g] =
-                (int32_t)((uint16_t)(-form->zero * low) | (uint32_t)(-form->zero * high) << 16);
-        else
-            out->start[g] = -form->zero * (low + high);
+                       quantized_block *restrict out) {
+    const int groups = BLOCK_COLUMNS / group, zero = form->zero;
+    int32_t low[MAX_GROUPS], high[MAX_GROUPS];
+    for (int g = 0; g < groups; g++) {
+        const int32_t first = halves[g * group / 16], second = group == 32 ? halves[2 * g + 1] : 0;
+        low[g] = (int16_t)first + (int16_t)second;
+        high[g] = (first >> 16) + (second >> 16);
     }
+    if (form->has_sums && form->scale_columns == CHUNK_COLUMNS)
+        for (int g = 0; g < BLOCK_CHUNKS; g++)
+            out->scaled_sum[g] = (float)(low[g] + high[g]) * out->scale[g];
+    else if (form->has_sums)
+        for (int g = 0; g < groups; g++)
+            out->sum[g] = (int16_t)(low[g] + high[g]);
+    else if (form->split_start)
+        for (int g = 0; g < groups; g++)
+            out->start[g] =
+                (int32_t)((uint16_t)(-zero * low[g]) | (uint32_t)(-zero * high[g]) << 16);
+    else
+        for (int g = 0; g < groups; g++)
+            out->start[g] = -zero * (low[g] + high[g]);
 }
 
 static void quantize_block(const activation_form *form, const vfloat *x, quantized_block *out) {
     float inverses[BLOCK_CHUNKS];
-    int32_t halves[BLOCK_STEPS];
+    int32_t halves[MAX_GROUPS];
     if (form->scale_columns == CHUNK_COLUMNS)
         choose_scales(x, CHUNK_COLUMNS, out->scale, inverses);
     else
         choose_scales(x, BLOCK_COLUMNS, out->scale, inverses);
-    const int reach = round_block(form, x, inverses, out->q, halves);
-    if (form->bounded && reach > MAGNITUDE_BOUND) {
-        /* Each rounding may have hidden, and may add, a half for each of the 16. */
-        out->scale[0] *= (float)(reach + 8) / (MAGNITUDE_BOUND - 9);
+    if (round_block(form, x, inverses, out->q, halves) && form->bounded &&
+        isfinite(out->scale[0])) {
+        out->scale[0] = bounded_scale(x);
         for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk++)
             inverses[chunk] = inverse_of(out->scale[0]);
         round_block(form, x, inverses, out->q, halves);
@@ -119,6 +142,18 @@ static void quantize_block(const activation_form *form, const vfloat *x, quantiz
         write_sums(form, 16, halves, out);
     else
         write_sums(form, 32, halves, out);
+}
+
+/* `weight` may be NULL. */
+INLINE void read_block(const float *x, float factor, const float *weight, int count,
+                       vfloat *block) {
+    for (int i = 0; i < BLOCK_VECTORS; i++) {
+        const int at = count == BLOCK_COLUMNS ? i * LANES : MIN(i * LANES, count);
+        const int left = count == BLOCK_COLUMNS ? LANES : count - at;
+        block[i] = load_some(x + at, left) * factor;
+        if (weight)
+            block[i] *= load_some(weight + at, left);
+    }
 }
 
 /* A NaN stays one, since arithmetic only makes those with an empty low half. */
@@ -132,11 +167,10 @@ static void prepare(const activation_form *form, const norm *input_norm, const f
     const float *weight = input_norm->width ? input_norm->weight : NULL;
     for (int first = 0; first < columns; first += BLOCK_COLUMNS, out.data += out.block_stride) {
         vfloat block[BLOCK_VECTORS];
-        for (int i = 0, at = first; i < BLOCK_VECTORS; i++, at += LANES) {
-            block[i] = at < columns ? load_some(x + at, columns - at) * factor : (vfloat){0};
-            if (weight && at < columns)
-                block[i] *= load_some(weight + at, columns - at);
-        }
+        if (columns - first >= BLOCK_COLUMNS)
+            read_block(x + first, factor, weight ? weight + first : NULL, BLOCK_COLUMNS, block);
+        else
+            read_block(x + first, factor, weight ? weight + first : NULL, columns - first, block);
         if (form->number == NUMBER_INT8)
             quantize_block(form, block, (quantized_block *)out.data);
         else if (form->number == NUMBER_F32)

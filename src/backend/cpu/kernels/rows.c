@@ -32,7 +32,9 @@ static void apply_norm(const norm *form, const float *x, float *y) {
 
 /* numerator * sigmoid(x) */
 INLINE vfloat times_sigmoid(vfloat numerator, vfloat x) {
-    return numerator / (1 + power_of_two(min_float(splat(100), x * -(float)M_LOG2E), true));
+    return numerator /
+           (1 +
+            power_of_two(min_float(splat(100), max_float(splat(-100), x * -(float)M_LOG2E)), true));
 }
 
 INLINE vfloat activate_vector(activation_kind kind, vfloat gate) {

@@ -163,6 +163,17 @@ INLINE void store_some(float *to, vfloat stored, ptrdiff_t count) {
     memcpy(to, some, (size_t)count * sizeof(float));
 }
 
+#define EVEN_LANE(lane) (2 * (lane))
+#define ODD_LANE(lane) (2 * (lane) + 1)
+
+INLINE vint even_lanes(vint a, vint b) {
+    return __builtin_shufflevector(a, b, LANE_LIST(EVEN_LANE));
+}
+
+INLINE vint odd_lanes(vint a, vint b) {
+    return __builtin_shufflevector(a, b, LANE_LIST(ODD_LANE));
+}
+
 #define ZIP_LOW(lane) ((lane) / 2 + (lane) % 2 * LANES)
 #define ZIP_HIGH(lane) (ZIP_LOW(lane) + LANES / 2)
 INLINE void transpose(vint square[LANES]) {
@@ -178,21 +189,29 @@ INLINE void transpose(vint square[LANES]) {
     }
 }
 
-/* 2^x, to 1e-7 if `precise` and else to 1e-4. Exactly 0 from -127 down; x must be below 128. */
+/* 2^x, to 1e-7 if `precise` and else to 1e-4. Exactly 0 far below -126; x must be below 128. */
 INLINE vfloat power_of_two(vfloat x, bool precise) {
-    /* Adding this leaves the biased exponent in the lowest bits. */
-    const vfloat rounder = splat(0x1.8p23F + 127);
-    x = max_float(splat(-127), x);
-    const vfloat rounded = x + rounder, fraction = x - (rounded - rounder);
     static const float fine[] = {1.3276471979e-3F, 9.6755413342e-3F, 5.5507132735e-2F,
                                  2.4022119724e-1F, 6.9314696706e-1F, 1.0000000717F};
     static const float coarse[] = {5.5171669e-2F, 2.4261112e-1F, 6.9326099e-1F, 9.9992807e-1F};
     const float *terms = precise ? fine : coarse;
+#if LANES == 16
+    const vfloat whole = _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT);
+    const vfloat fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+    /* Adding this leaves the biased exponent in the lowest bits. */
+    const vfloat rounder = splat(0x1.8p23F + 127), bounded = max_float(splat(-127), x);
+    const vfloat whole = bounded + rounder, fraction = bounded - (whole - rounder);
+#endif
     vfloat sum = splat(terms[0]);
     const int count = precise ? 6 : 4;
     UNROLLED_FOR (int i = 1; i < count; i++)
         sum = multiply_add(sum, fraction, splat(terms[i]));
-    return sum * (vfloat)shift_up((vint)rounded, 23);
+#if LANES == 16
+    return _mm512_scalef_ps(sum, whole);
+#else
+    return sum * (vfloat)shift_up((vint)whole, 23);
+#endif
 }
 
 INLINE void prefetch(const void *base, ptrdiff_t offset) {
