@@ -156,3 +156,79 @@ def test_a_setting_without_effect_is_reported(server):
     assert answer.headers["Stoker-Ignored"] == "mirostat, a__b__c"
     assert server.log.splitlines()[-1].endswith("ignored: mirostat, a__b__c")
     assert "Stoker-Ignored" not in server.request(CHAT, HELLO).headers
+
+
+def test_headers_have_a_limit(server):
+    assert server.request("/health", None, {"X-Padding": "x" * 30_000}).status == 200
+    assert server.request("/health", None, {"X-Padding": "x" * 66_000}).status == 431
+
+
+TEXT = {"type": "text", "text": "Weather"}
+CALL = {"id": "a", "function": {"name": "weather", "arguments": "{}"}}
+FULL_REQUESTS = {
+    CHAT: {
+        "messages": [
+            {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "a", "name": "weather", "content": [TEXT]},
+        ],
+        "tools": [{"type": "function", "function": {"name": "weather"}}],
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "chat_template_kwargs": {"enable_thinking": True},
+        "reasoning": {"effort": "low", "max_tokens": 1},
+        "logit_bias": [[1, 1]],
+        "stop": ["x"],
+        "seed": 1,
+        "n": 2,
+        "top_logprobs": 1,
+    },
+    "/v1/completions": {"prompt": [[1, "a"], "b"], "logprobs": 1, "suffix": "", "echo": False},
+    "/v1/responses": {
+        "input": [
+            {"type": "reasoning", "summary": [TEXT]},
+            {
+                "type": "custom_tool_call",
+                "call_id": "a",
+                "namespace": "n",
+                "name": "f",
+                "input": "",
+            },
+            {"type": "function_call_output", "call_id": "a", "output": [TEXT]},
+            {"type": "message", "role": "assistant", "content": [TEXT]},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
+        "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+    },
+    "/v1/messages": {
+        "system": [TEXT],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": [TEXT]}]},
+        ],
+        "tools": [{"name": "f", "description": "F", "input_schema": {}}],
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+    },
+    "/api/generate": {"prompt": "a", "system": "b", "format": "json", "think": True},
+    "/infill": {"input_prefix": "a", "input_suffix": "b", "input_extra": [TEXT], "n_probs": 1},
+    "/detokenize": {"tokens": [1], "model": "m"},
+}
+
+
+def mutations(value):
+    """Copies of `value` in which one place holds something else."""
+    yield from (None, True, -1, 1e300, "", "\0", [], [[]], {})
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from (value | {key: other} for other in mutations(member))
+    elif isinstance(value, list):
+        for i, item in enumerate(value):
+            yield from ([*value[:i], other, *value[i + 1 :]] for other in mutations(item))
+
+
+@pytest.mark.parametrize("path", FULL_REQUESTS)
+def test_any_value_in_any_place_gets_an_answer_or_a_400(server, path):
+    limit = {"max_tokens": 2, "options": {"num_predict": 2}, "stream": False}
+    server.call(path, FULL_REQUESTS[path] | limit)
+    for body in mutations(FULL_REQUESTS[path]):
+        if isinstance(body, dict):
+            answer = server.request(path, body | limit)
+            assert (answer.status, bool(answer.json.get("error"))) in {(200, False), (400, True)}

@@ -219,3 +219,15 @@ def test_sigterm_lets_a_running_reply_finish(serve, slow):
         blocker.close()
         assert "".join(event["content"] for event in events(queued)) == GREETING
     assert server.process.wait(300) == 0
+
+
+@pytest.mark.slow
+def test_what_outlasts_the_drain_ends_with_an_error(serve, slow):
+    server = serve("-m", slow, "-np", "1")
+    # Nobody reads this reply, so it stalls and keeps the only place.
+    with server.open("/completion", ENDLESS | {"n_probs": 300}):
+        wait_for(lambda: gauge(server, "requests_processing") == 1)
+        with server.open("/completion", ENDLESS) as queued:
+            server.process.send_signal(signal.SIGTERM)
+            assert "shutting down" in list(events(queued))[-1]["error"]["message"]
+        assert server.process.wait(300) == 0
