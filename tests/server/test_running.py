@@ -222,12 +222,14 @@ def test_sigterm_lets_a_running_reply_finish(serve, slow):
 
 
 @pytest.mark.slow
-def test_what_outlasts_the_drain_ends_with_an_error(serve, slow):
-    server = serve("-m", slow, "-np", "1")
-    # Nobody reads this reply, so it stalls and keeps the only place.
-    with server.open("/completion", ENDLESS | {"n_probs": 300}):
-        wait_for(lambda: gauge(server, "requests_processing") == 1)
-        with server.open("/completion", ENDLESS) as queued:
-            server.process.send_signal(signal.SIGTERM)
-            assert "shutting down" in list(events(queued))[-1]["error"]["message"]
+def test_what_outlasts_the_drain_ends_with_an_error(serve, folder):
+    write_scripted_model(folder / "long.gguf", GREETING, context=65536)
+    server = serve("--models-dir", folder)
+    # Nobody reads this reply, so it stalls, and its model cannot make room for the next.
+    unread = ENDLESS | {"model": "long", "n_probs": 300}
+    with server.open("/completion", unread), ThreadPoolExecutor() as pool:
+        waiting = pool.submit(server.request, "/completion", {"model": "one", "prompt": "Hi"})
+        wait_for(lambda: states(server)["one"] == "loading")
+        server.process.send_signal(signal.SIGTERM)
+        assert waiting.result().status == 503 and "shutting down" in waiting.result().text
         assert server.process.wait(300) == 0
