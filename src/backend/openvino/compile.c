@@ -28,7 +28,8 @@ static stoker_status plan_ladder(compiled_model *self, const graph *model,
         next->context = size < top ? size : limits->context;
         options.slots[POOL_FULL] = size;
         options.slots[POOL_WINDOW] = ROUND_UP(MIN(size, model->window), PAGE_TOKENS);
-        options.rows = MIN(CHUNK_ROWS, ROUND_UP(limits->rows, 16));
+        options.rows =
+            MIN(MIN(CHUNK_ROWS, delta_row_limit(model, true)), ROUND_UP(limits->rows, 16));
         TRY(program_translate(&next->many_rows, model, options, &self->blob, error));
         options.rows = 1;
         TRY(program_translate(&next->one_row, model, options, &self->blob, error));

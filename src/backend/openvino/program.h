@@ -58,6 +58,10 @@ stoker_status program_translate(program *self, const graph *model, translate_opt
                                 weight_blob *blob, stoker_error *error);
 void program_free(program *self);
 
+/* The most rows that the model's delta rules can take in one run: this many, or no limit. */
+enum { DELTA_ROWS = 64 };
+int delta_row_limit(const graph *model, bool fixed_shapes);
+
 static inline page_pool cache_pool(const kv_cache *cache) {
     return cache->window ? POOL_WINDOW : POOL_FULL;
 }

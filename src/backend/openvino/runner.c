@@ -23,7 +23,8 @@ typedef struct openvino_runner {
     size_t slot_budget; /* for all the lanes together */
     float *logits;
     stoker_observer observer;
-    bool profiles, gathers_experts;
+    int row_limit; /* of a run, unless its shape is fixed */
+    bool profiles;
     uint64_t run_count;
     double step_seconds, device_seconds;
 } openvino_runner;
@@ -90,7 +91,7 @@ static stoker_status run_piece(openvino_runner *self, piece rows, stoker_error *
 static int piece_rows(const openvino_runner *self, int rows, int outputs) {
     const int chunk = self->compiled.rungs[0].many_rows.options.rows;
     if (!chunk)
-        return self->gathers_experts ? MIN(rows, GATHERING_ROWS) : rows;
+        return MIN(rows, self->row_limit);
     const int count = MIN(rows - MAX(outputs - 1, 0), chunk);
     return count <= FEW_ROWS ? 1 : count;
 }
@@ -279,8 +280,9 @@ static stoker_status start(openvino_runner *self, const device *target,
         (size_t)PAGE_TOKENS * MAX(limits->pages[POOL_FULL], limits->pages[POOL_WINDOW]);
     TRY(host_cache_allocate(&self->cache, limits, error));
     TRY(compiled_model_build(&self->compiled, target, options, error));
-    self->gathers_experts = has_experts(model) && !chosen->translation.has_grouped_products;
-    if (self->gathers_experts)
+    const bool gathers = has_experts(model) && !chosen->translation.has_grouped_products;
+    self->row_limit = gathers ? GATHERING_ROWS : delta_row_limit(model, false);
+    if (gathers)
         report(options->observer, STOKER_LOG_WARNING,
                "%s cannot sort rows by expert, so prompts are slow: it %s", target->name,
                chosen->fixed_shapes ? "computes every expert for them"
