@@ -26,7 +26,7 @@ FAMILIES = {
     "gpt-oss": ("gpt-oss-20b", "MXFP4_MOE", 3),
     "gemma3": ("gemma3-4b", "Q4_K_M", 6),
     "gemma4": ("gemma4-e4b", "Q4_K_M", 6),
-    "gemma4-moe": ("gemma4-26b-a4b", "Q4_K_M", 3),
+    "gemma4-moe": ("gemma4-26b-a4b", "Q4_K_M", 6),
     "bailingmoe3": ("ling3-tiny", "Q4_K_M", 4),
 }
 MODELS = FAMILIES | {name: ("minicpm5-2b", name, 4) for name in TYPES}
