@@ -47,6 +47,17 @@ static value recur(fixture *parts, value x) {
     return project(parts, graph_delta(parts->model, op), TYPE_IQ4_NL, WIDTH, x);
 }
 
+/* Wide enough that one thread hands the gated product on rounded, and three do not always. */
+static value feed_forward(fixture *parts, value x) {
+    enum { HIDDEN = 8 * 256 - 32 };
+    project_op gated = {x, .part_count = 2, .activation = {ACTIVATION_SILU}};
+    for (int i = 0; i < 2; i++)
+        gated.parts[i] = fixture_matrix(parts, TYPE_Q4_K, WIDTH, HIDDEN, 1);
+    const matrix down = fixture_matrix(parts, TYPE_Q4_0, HIDDEN, WIDTH, 1);
+    return graph_project(parts->model,
+                         (project_op){graph_project(parts->model, gated), x, {0}, {down}, 1});
+}
+
 static void build(fixture *parts) {
     fixture_start(parts, 1);
     value x = recur(parts, attend(parts, fixture_input(parts, WIDTH), 100));
@@ -59,7 +70,7 @@ static void build(fixture *parts) {
                                                  fixture_matrix(parts, TYPE_IQ3_S, WIDTH, 32, 5),
                                                  fixture_matrix(parts, TYPE_Q5_1, 32, WIDTH, 5),
                                                  {ACTIVATION_SILU}});
-    project(parts, attend(parts, x, 0), TYPE_Q5_K, LOGITS, (value){0});
+    project(parts, feed_forward(parts, attend(parts, x, 0)), TYPE_Q5_K, LOGITS, (value){0});
     fixture_finish(parts);
 }
 

@@ -123,6 +123,7 @@ static stoker_status plan(const graph *model, const backend_options *options, ui
         return FAIL_MEMORY(error);
     cpu_plan_caches(self, key_bits, value_bits);
     cpu_plan_weights(self, room);
+    cpu_plan_handovers(self);
     measure_scratch(self);
     return STOKER_OK;
 }

@@ -19,8 +19,9 @@ typedef struct node_plan {
     packed_matrix matrices[MAX_NODE_MATRICES];
     int matrix_count;
     bool stays_in_file;
-    bool only_outputs;   /* only the rows that need logits are read from its result */
-    int turns;           /* attention: the index of its RoPE table */
+    bool may_hand_on;  /* a gated projection that can leave its result rounded for the next node */
+    bool only_outputs; /* only the rows that need logits are read from its result */
+    int turns;         /* attention: the index of its RoPE table */
     const float *by_tap; /* convolution: its weights as [taps][width] */
 } node_plan;
 
@@ -154,6 +155,9 @@ void cpu_fill_turn_tables(cpu_runner *self);
  * make the scores of 8-bit keys too noisy. */
 bool cpu_keys_fit_8_bits(const graph *model, const attention_op *op);
 void cpu_balance_keys(cpu_runner *self);
+
+/* project.c, once the weights are planned */
+void cpu_plan_handovers(cpu_runner *self);
 
 /* recurrent.c */
 void cpu_plan_convolutions(cpu_runner *self);
