@@ -1,7 +1,6 @@
 #include "backend/openvino/compile.h"
 
 #include "backend/openvino/disk_cache.h"
-#include "base/file.h"
 #include "base/machine.h"
 #include "base/paths.h"
 #include "base/thread.h"
@@ -103,16 +102,16 @@ static stoker_status compile(compiled_model *self, program *source, stoker_error
 
 static bool import(compiled_model *self, const char *path, program *into) {
     const settings *chosen = &self->settings;
-    file_map map;
     /* An import takes no properties, and forgets some of those that it was compiled with. */
     if (ov.core_set_properties(self->core, chosen->device_name, chosen->properties.count,
                                chosen->properties.items) != 0 ||
-        file_map_open(path, &map, NULL) != STOKER_OK)
+        file_map_open(path, &self->imported, NULL) != STOKER_OK)
         return false;
-    if (ov.core_import_model(self->core, map.data, map.size, chosen->device_name,
-                             &into->compiled) != 0)
+    if (ov.core_import_model(self->core, self->imported.data, self->imported.size,
+                             chosen->device_name, &into->compiled) != 0)
         into->compiled = NULL;
-    file_map_close(&map);
+    /* A GPU has its copy now, and the CPU plugin reads again only what it needs. */
+    file_map_release(self->imported.data, self->imported.size);
     return into->compiled != NULL;
 }
 
@@ -230,6 +229,7 @@ void compiled_model_free(compiled_model *self) {
         ov.core_free(self->core);
     if (self->weights)
         ov.tensor_free(self->weights);
+    file_map_close(&self->imported);
     blob_free(&self->blob);
     settings_free(&self->settings);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/openvino/settings.h"
+#include "base/file.h"
 
 enum { CHUNK_ROWS = 256, FIRST_RUNG = 1024, MAX_RUNGS = 16 };
 
@@ -21,6 +22,7 @@ typedef struct compiled_model {
     int rung_count;
     ov_core *core;
     ov_tensor *weights; /* kept for NPUW, which reads them after compiling */
+    file_map imported;  /* a model from the cache goes on referring to its file */
 } compiled_model;
 
 /* Translates, without reading weights. Free the model after a failure too. */
