@@ -77,18 +77,18 @@ static uint8_t *planes_write(uint8_t *out, planes form, const vint *steps, int c
 }
 
 /* What stands for each weight: the first level that it equals, or its value plus the zero. */
-static void encode_weights(const layout *form, source_block *source, int chunks) {
-    for (int lane = 0; lane < LANES; lane++)
-        for (int i = 0; i < chunks * CHUNK_COLUMNS; i += VECTOR_BYTES) {
-            const vint q = load_int(source->rows[lane].q + i);
-            vbyte code = {0};
-            for (int level = form->levels ? 15 : 0; level >= 0 && form->levels; level--) {
-                const vbyte equal = (vbyte)((vbyte)q == (uint8_t)form->levels[level]);
-                code = (code & ~equal) | (equal & (uint8_t)level);
-            }
-            store_int(source->rows[lane].q + i,
-                      form->levels ? (vint)code : add_bytes(q, zero_of(form)));
+static void encode_weights(const layout *form, vint *steps, int count) {
+    const int zero = zero_of(form);
+    for (int i = 0; !form->levels && i < count; i++)
+        steps[i] = add_bytes(steps[i], zero);
+    for (int i = 0; form->levels && i < count; i++) {
+        vbyte code = {0};
+        UNROLLED_FOR (int level = 15; level >= 0; level--) {
+            const vbyte equal = (vbyte)((vbyte)steps[i] == (uint8_t)form->levels[level]);
+            code = (code & ~equal) | (equal & (uint8_t)level);
         }
+        steps[i] = (vint)code;
+    }
 }
 
 /* The index of each entry of a type's code book. Threads may race to fill it, with equal values. */
@@ -132,13 +132,13 @@ static uint8_t *write_indexes(const layout *form, const vint *codes, uint8_t *ou
 }
 
 static uint8_t *write_weights(const layout *form, source_block *source, int chunks, uint8_t *out) {
-    encode_weights(form, source, chunks);
     for (int lane = 0; form->book.entries && lane < LANES; lane++)
         for (int8_t *q = source->rows[lane].q; q < source->rows[lane].q + BLOCK_COLUMNS;
              q += VECTOR_BYTES)
             store_int(q, reorder_bytes(load_int(q), field_order(form->weights.low)));
     vint steps[BLOCK_STEPS];
     transpose_rows(source->rows[0].q, sizeof(integer_block), chunks * CHUNK_STEPS, steps);
+    encode_weights(form, steps, chunks * CHUNK_STEPS);
     if (form->book.entries)
         return write_indexes(form, steps, out);
     for (int chunk = 0; chunk < chunks; chunk++)
@@ -202,6 +202,8 @@ static void pack_integer_tile(tensor_type type, const uint8_t *const *rows, int 
     const layout *form = layout_of(type);
     const type_traits *traits = type_traits_of(type);
     const size_t source_bytes = type_size(type, BLOCK_COLUMNS);
+    /* Rows usually follow each other, so the next tile is asked for front to back. */
+    const size_t next_tile = LANES * type_size(type, (size_t)columns);
     source_block source;
     if (columns < BLOCK_COLUMNS)
         memset(&source, 0, sizeof source);
@@ -209,8 +211,9 @@ static void pack_integer_tile(tensor_type type, const uint8_t *const *rows, int 
         const int chunks = MIN(columns / CHUNK_COLUMNS - block * BLOCK_CHUNKS, BLOCK_CHUNKS);
         for (int lane = 0; lane < LANES; lane++) {
             const uint8_t *bytes = rows[lane] ? rows[lane] + block * source_bytes : zeros;
+            const size_t share = ((size_t)block * LANES + lane) * source_bytes;
             for (size_t line = 0; line < source_bytes; line += 64)
-                prefetch(bytes, (ptrdiff_t)(source_bytes + line));
+                prefetch_far(rows[0], (ptrdiff_t)(next_tile + share + line));
             read_row(form, traits, bytes, chunks, &source, lane);
         }
         out = write_block(form, &source, chunks, out);
@@ -224,6 +227,7 @@ static void pack_float_tile(tensor_type type, const uint8_t *const *rows, int co
     for (size_t at = 0; at < padded_bytes; at += VECTOR_BYTES) {
         vint square[LANES];
         for (int lane = 0; lane < LANES; lane++) {
+            prefetch_far(rows[0], (ptrdiff_t)(LANES * (row_bytes + at) + lane * VECTOR_BYTES));
             square[lane] = (vint){0};
             if (rows[lane] && at + VECTOR_BYTES <= row_bytes)
                 square[lane] = load_int(rows[lane] + at);
