@@ -6,7 +6,7 @@ unit_tests = {}
 
 foreach folder : [
   'base', 'format', 'text', 'families', 'backend', 'cpu', 'vulkan', 'openvino', 'engine',
-  'grammar', 'chat', 'server', 'cli',
+  'grammar', 'chat', 'server', 'cli', 'placement',
 ]
   subdir(folder)
 endforeach

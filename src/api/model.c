@@ -1,9 +1,11 @@
 /* Loading a model, and what is known about it. */
 #include "api/model.h"
 
+#include "backend/joint/remote.h"
 #include "base/random.h"
 #include "base/thread.h"
 #include "config.h"
+#include "engine/spread.h"
 #include "families/family.h"
 #include "format/quantize.h"
 
@@ -32,8 +34,9 @@ static stoker_status copy_options(stoker_model *self, const stoker_model_options
                                   stoker_error *error) {
     stoker_model_options *own = &self->options;
     *own = options ? *options : (stoker_model_options){0};
-    const char **const strings[] = {&own->device,     &own->isa,        &own->key_type,
-                                    &own->value_type, &own->requantize, &own->chat_template};
+    const char **const strings[] = {&own->device,     &own->isa,           &own->key_type,
+                                    &own->value_type, &own->requantize,    &own->chat_template,
+                                    &own->shares,     &own->prefill_device};
     for (size_t i = 0; i < COUNT_OF(strings); i++)
         if (*strings[i])
             *strings[i] = arena_string(&self->memory, *strings[i]);
@@ -173,7 +176,7 @@ static stoker_status load_weights(stoker_model *self, stoker_error *error) {
     TRY(family_build_graph(self->file, MAX(self->options.context, 0), &self->network, error));
     const uint64_t weight_bytes = describe_file(self);
     const plan_request request = {self->network, &self->options, fingerprint_of(self)};
-    TRY(plan_placement(&request, &self->plan, error));
+    TRY(plan_spread(&request, &self->plan, error));
     describe_plan(self);
     const bool billions = info->parameters >= 1000000000;
     report(&self->options.observer, STOKER_LOG_INFO,
@@ -239,6 +242,7 @@ void stoker_model_free(stoker_model *model) {
     if (!model)
         return;
     engine_free(model->runner);
+    plan_free(&model->plan);
     if (model->conversations)
         chat_free(model->conversations);
     tokenizer_free(model->vocabulary);
@@ -254,4 +258,41 @@ const stoker_model_info *stoker_model_get_info(const stoker_model *model) {
 
 stoker_model_stats stoker_model_get_stats(stoker_model *model) {
     return model->runner ? engine_get_stats(model->runner) : (stoker_model_stats){.healthy = true};
+}
+
+/* ---- A rank other than 0, whose model has no text and no engine ---- */
+
+static stoker_status offer_layers(void *user, int context, remote_offer *offer,
+                                  stoker_error *error) {
+    stoker_model *self = user;
+    graph_free(self->network);
+    self->network = NULL;
+    TRY(family_build_graph(self->file, context, &self->network, error));
+    const plan_request request = {self->network, &self->options, fingerprint_of(self)};
+    TRY(spread_rank_device(&request, &offer->target, error));
+    offer->model = self->network;
+    offer->options = plan_device_options(&request, &offer->target);
+    return STOKER_OK;
+}
+
+static stoker_status work_for_rank_0(stoker_model *self, stoker_ranks *ranks, const char *path,
+                                     stoker_error *error) {
+    self->options.ranks = ranks;
+    TRY(model_file_open(path, &self->file, error));
+    TRY(requantize(self, error));
+    return remote_work(ranks, offer_layers, self, error);
+}
+
+stoker_status stoker_ranks_work(stoker_ranks *ranks, const char *path,
+                                const stoker_model_options *options, stoker_error *error) {
+    if (!ranks || ranks->rank == 0 || !path)
+        return FAIL(error, STOKER_INVALID, "only a rank other than 0 can work, and on a model");
+    stoker_model *self = calloc(1, sizeof *self);
+    if (!self)
+        return FAIL_MEMORY(error);
+    stoker_status status = copy_options(self, options, error);
+    if (status == STOKER_OK)
+        status = work_for_rank_0(self, ranks, path, error);
+    stoker_model_free(self);
+    return status;
 }

@@ -107,7 +107,7 @@ struct backend {
     /* Convert one cache in a saved page, which is aligned, to and from the form that all back ends
      * share: f32 [kv_heads][PAGE_TOKENS][key, then value unless it is latent], as in the
      * interpreter. A saved state is always the interpreter's. Without these two, a device cannot
-     * hand a prompt over to another or take one. */
+     * hand a prompt over to another or take one. Threads may convert different caches at once. */
     void (*unpack_cache)(runner *self, int cache, const void *page, float *plain);
     void (*pack_cache)(runner *self, int cache, const float *plain, void *page);
 

@@ -86,6 +86,18 @@ static host_slot locate_slot(runner *loaded, slot_kind kind, int slot) {
                        sizeof(float) * interpreter_page_floats(self->model, (page_pool)kind)};
 }
 
+static void unpack_cache(runner *loaded, int cache, const void *page, float *plain) {
+    size_t floats;
+    const size_t offset = interpreter_cache(((reference_runner *)loaded)->oracle, cache, &floats);
+    memcpy(plain, (const float *)page + offset, floats * sizeof *plain);
+}
+
+static void pack_cache(runner *loaded, int cache, const float *plain, void *page) {
+    size_t floats;
+    const size_t offset = interpreter_cache(((reference_runner *)loaded)->oracle, cache, &floats);
+    memcpy((float *)page + offset, plain, floats * sizeof *plain);
+}
+
 static void free_runner(runner *loaded) {
     reference_runner *self = loaded;
     if (self)
@@ -101,5 +113,7 @@ const backend reference_backend = {
     .load = load,
     .run = run,
     HOST_SLOT_FUNCTIONS,
+    .unpack_cache = unpack_cache,
+    .pack_cache = pack_cache,
     .free = free_runner,
 };

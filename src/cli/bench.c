@@ -274,6 +274,7 @@ static int visit_variants(bench *self, option_use *uses, size_t index, bool only
     int status = EXIT_SUCCESS;
     if (index == self->axes.count) {
         invocation variant = {.command = self->call->command, .arguments.uses = {uses, index}};
+        variant.model.ranks = self->call->model.ranks;
         status = invocation_prepare(&variant);
         if (status == EXIT_SUCCESS && !only_check)
             status = load_and_run(self, &variant);

@@ -35,7 +35,8 @@ typedef struct invocation {
 
     /* Options that invocation_prepare turns into the above. */
     const char *template_file, *gpu_layers;
-    int micro_batch, layers_asked;
+    int micro_batch, split_mode;
+    bool all_experts_on_cpu;
     string_list properties, vulkan_options, bias_texts;
     const stoker_logit_bias *biases;
 } invocation;
@@ -98,6 +99,11 @@ stoker_request invocation_request(const invocation *call, const stoker_sampling 
 stoker_status answer_request(const invocation *call, stoker_model *model,
                              const stoker_request *request, answer *given, stoker_error *error);
 void answer_free(answer *given);
+
+/* ---- ranks.c ---- */
+
+/* Runs a command that loads a model. Under mpirun only rank 0 does, and the others work for it. */
+int run_on_ranks(invocation *call);
 
 /* ---- serve.c ---- */
 

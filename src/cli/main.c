@@ -91,7 +91,9 @@ static int run_invocation(invocation *call, int count, char **words) {
         options_store(chosen->options, &call->arguments, call->own, &error) != STOKER_OK)
         return print_usage_error(call, "%s", error.message);
     const int status = chosen->takes_lists ? EXIT_SUCCESS : invocation_prepare(call);
-    return status == EXIT_SUCCESS ? chosen->run(call) : status;
+    if (status != EXIT_SUCCESS)
+        return status;
+    return chosen->uses & USES_DEVICE ? run_on_ranks(call) : chosen->run(call);
 }
 
 static int run_command_line(const command *chosen, int count, char **words) {

@@ -10,6 +10,7 @@ program_sources += files(
   'main.c',
   'options.c',
   'perplexity.c',
+  'ranks.c',
   'run.c',
   'serve.c',
   'settings.c',

@@ -127,6 +127,8 @@ static int run(invocation *call) {
     if (!call->model_path && !call->repository && !own->models_folder)
         return print_usage_error(call,
                                  "name a model with -m or -hf, or a folder with --models-dir");
+    if (call->model.ranks && own->models_folder)
+        return print_usage_error(call, "under mpirun there is one model, and so no --models-dir");
     stoker_error error;
     string_list keys = {0};
     stoker_status status = read_keys(call, &keys, &error);

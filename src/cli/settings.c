@@ -27,11 +27,22 @@ const option source_options[] = {
 };
 
 const option device_options[] = {
-    {"-dev --device", "NAME",
-     "auto, cpu, vulkan[:N], openvino:cpu, openvino:gpu[.N] or openvino:npu", OPTION_STRING,
-     AT(model.device), .fallback = "auto"},
-    {"-ngl --gpu-layers --n-gpu-layers", "N", "0 is the CPU; 99 or all is the best accelerator",
-     OPTION_STRING, AT(gpu_layers)},
+    {"-dev --device", "NAME[,NAME...]",
+     "auto, cpu, vulkan[:N], openvino:cpu, openvino:gpu[.N] or openvino:npu; a list splits the "
+     "layers",
+     OPTION_STRING, AT(model.device), .fallback = "auto"},
+    {"-ngl --gpu-layers --n-gpu-layers", "N",
+     "Layers that leave the CPU, the output included; 99 or all is every one", OPTION_STRING,
+     AT(gpu_layers)},
+    {"-ts --tensor-split", "A,B...", "Proportions of the layers (default: by free memory)",
+     OPTION_STRING, AT(model.shares)},
+    {"-cmoe --cpu-moe", NULL, "Keep all experts on the CPU", OPTION_FLAG, AT(all_experts_on_cpu)},
+    {"-ncmoe --n-cpu-moe", "N", "Keep the experts of the first N layers on the CPU", OPTION_INT,
+     AT(model.cpu_expert_layers), 0, INT_MAX},
+    {"-sm --split-mode", "layer", "Accepted; devices always split by layer", OPTION_CHOICE,
+     AT(split_mode)},
+    {"--prefill-device", "NAME", "Read prompts there, with a second copy of the weights",
+     OPTION_STRING, AT(model.prefill_device)},
     {"-c --ctx-size", "N",
      "Tokens in one conversation (default: the model's, as far as memory allows)", OPTION_INT,
      AT(model.context), 0, 1 << 24},
@@ -115,7 +126,7 @@ static stoker_status read_gpu_layers(invocation *call, stoker_error *error) {
     if (layers == 0)
         call->model.device = "cpu";
     call->model.accelerator = layers != 0 && layers != -1;
-    call->layers_asked = layers > 0 && layers < ALL_LAYERS ? layers : 0;
+    call->model.device_layers = layers > 0 && layers < ALL_LAYERS ? layers : 0;
     return STOKER_OK;
 }
 
@@ -168,6 +179,8 @@ static stoker_status read_options(invocation *call, stoker_error *error) {
         model->batch = model->batch ? MIN(model->batch, call->micro_batch) : call->micro_batch;
     if (strcmp(model->device, "none") == 0)
         model->device = "cpu";
+    if (call->all_experts_on_cpu)
+        model->cpu_expert_layers = INT_MAX;
     translate_limits(call);
     TRY(read_gpu_layers(call, error));
     return read_biases(call, error);
@@ -217,10 +230,6 @@ int invocation_load(invocation *call, stoker_model **model) {
     if (stoker_model_load(path, &call->model, model, &error) != STOKER_OK)
         return print_failure(&error);
     progress_clear();
-    const stoker_model_info *info = stoker_model_get_info(*model);
-    if (call->layers_asked && call->layers_asked < info->layers)
-        print_line("warning: a model runs on one device, so all %d layers are on %s, not -ngl %d",
-                   info->layers, info->device, call->layers_asked);
     return EXIT_SUCCESS;
 }
 

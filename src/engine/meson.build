@@ -9,4 +9,6 @@ library_sources += files(
   'plan.c',
   'sampler.c',
   'scheduler.c',
+  'seats.c',
+  'spread.c',
 )

@@ -2,9 +2,13 @@
 #include "engine/plan.h"
 
 #include "base/machine.h"
+#include "engine/seats.h"
+
+#include <limits.h>
 
 enum {
     DEFAULT_BATCH = 512,
+    PIPELINE_BATCH = 2048, /* several pieces of the usual size */
     DEFAULT_PARALLEL = 8,
     MAX_PARALLEL = 256,
     MAX_BATCH = 1 << 16,
@@ -43,12 +47,18 @@ static cache_shape shape_of(const graph *model, const sizes *chosen) {
 }
 
 /* In floating point, since a file's shapes can multiply to anything. */
-static double cost_of(const engine_plan *plan, const sizes *chosen) {
-    const cache_shape shape = shape_of(plan->model, chosen);
-    const backend_footprint *costs = &plan->footprint;
+static double shape_cost(const backend_footprint *costs, cache_shape shape) {
     return (double)costs->page[POOL_FULL] * shape.pages +
            (double)costs->page[POOL_WINDOW] * shape.window_pages +
            (double)costs->state * shape.states;
+}
+
+static double cost_of(const engine_plan *plan, const sizes *chosen) {
+    return shape_cost(&plan->footprint, shape_of(plan->model, chosen));
+}
+
+uint64_t plan_cache_bytes(const engine_plan *plan, const backend_footprint *costs) {
+    return (uint64_t)shape_cost(costs, plan->cache);
 }
 
 /* Sets `*field`, one of the sizes, to the largest multiple of `unit` or `high` itself that the
@@ -106,8 +116,9 @@ static stoker_status too_little_memory(const engine_plan *plan, const sizes *lea
         size_text_of(weights).text, size_text_of(costs->scratch).text,
         size_text_of(cache_bytes).text, least->context,
         room == options->memory ? "the budget is" : "what is free is", size_text_of(room).text,
-        weights + costs->scratch < room && options->context
-            ? "a shorter context"
+        weights + costs->scratch < room && options->context ? "a shorter context"
+        : plan->target.kind == DEVICE_DISCRETE_GPU
+            ? "a smaller quantization, or leave some of it on the CPU (-cmoe, -ngl)"
             : "a smaller quantization or another device");
 }
 
@@ -198,34 +209,25 @@ backend_options plan_backend_options(const plan_request *request) {
     };
 }
 
-stoker_status plan_for_device(const plan_request *request, const device *target, engine_plan *plan,
-                              stoker_error *error) {
-    const stoker_model_options *options = request->options;
-    const graph *model = request->model;
-    TRY(check_options(options, error));
-    *plan = (engine_plan){.model = model,
-                          .target = *target,
-                          .options = plan_backend_options(request),
-                          .fixed_batch = options->batch > 0,
-                          .drafts = !options->no_drafts};
+backend_options plan_device_options(const plan_request *request, const device *target) {
+    backend_options options = plan_backend_options(request);
     if (strcmp(target->backend->name, "vulkan") == 0)
-        plan->options.properties = options->vulkan_options;
-    plan->options.memory = device_room(target, options->memory);
+        options.properties = request->options->vulkan_options;
+    return options;
+}
 
-    int wanted =
-        options->context ? options->context : CLAMP(model->trained_context, 1, MAX_CONTEXT);
-    sizes chosen = {wanted, options->batch ? options->batch : DEFAULT_BATCH};
-    chosen.parallel = options->parallel ? options->parallel : MIN(DEFAULT_PARALLEL, chosen.rows);
-    chosen.snapshots = MAX(MOST_SNAPSHOTS, chosen.parallel);
-    TRY(check_footprint(plan, &chosen, error));
+static int batch_of(const stoker_model_options *options, const device *target) {
+    const bool pipelines = target->backend == &joint_backend && joint_pipelines(target->context);
+    return options->batch ? options->batch : pipelines ? PIPELINE_BATCH : DEFAULT_BATCH;
+}
 
+/* Lowers the sizes to what the plan's memory holds. */
+static stoker_status fit(engine_plan *plan, const stoker_model_options *options, sizes *chosen,
+                         stoker_error *error) {
     const backend_footprint *costs = &plan->footprint;
-    if (!options->context && costs->default_context && wanted > costs->default_context) {
-        wanted = chosen.context = costs->default_context;
-        TRY(check_footprint(plan, &chosen, error));
-    }
+    const int wanted = chosen->context;
     double room = (double)plan->options.memory - (double)costs->weights - (double)costs->scratch;
-    sizes least = {options->context ? wanted : MIN(wanted, USEFUL_CONTEXT), chosen.rows,
+    sizes least = {options->context ? wanted : MIN(wanted, USEFUL_CONTEXT), chosen->rows,
                    MAX(options->parallel, 1), LEAST_SNAPSHOTS};
     /* Paging weights is slow, so it is only for a model that leaves no room for a useful context.
      */
@@ -238,8 +240,159 @@ stoker_status plan_for_device(const plan_request *request, const device *target,
         least.context = MIN(wanted, LEAST_CONTEXT);
     if (cost_of(plan, &least) > room)
         return too_little_memory(plan, &least, options, error);
+    divide(plan, options, room, chosen);
+    return STOKER_OK;
+}
 
-    divide(plan, options, room, &chosen);
+/* ---- A joint device. Its members draw on several limits: that of each device, which has the
+ * number of its first member; then the host's memory; and last the user's budget. ---- */
+
+static bool is_remote(const device *target) {
+    return target->context != NULL;
+}
+
+static bool draws_on(const joint_layout *layout, int limit, const device *member) {
+    if (limit < layout->member_count)
+        return strcmp(member->name, layout->members[limit].target.name) == 0;
+    return !is_remote(member) && (member->shares_host_memory || limit > layout->member_count);
+}
+
+/* Makes `view` a plan for one device that has the limit's room and all its costs. Returns false if
+ * there is no such limit. */
+static bool view_limit(const engine_plan *plan, const plan_request *request, int limit,
+                       engine_plan *view) {
+    const joint_layout *layout = plan->target.context;
+    const uint64_t budget = request->options->memory;
+    int first = -1;
+    *view = *plan;
+    view->footprint = (backend_footprint){.commits_lazily = true};
+    for (int i = layout->member_count; i--;)
+        if (draws_on(layout, limit, &layout->members[i].target)) {
+            footprint_add(&view->footprint, &layout->members[i].footprint);
+            first = i;
+        }
+    if (limit < layout->member_count) {
+        view->target = layout->members[limit].target;
+        view->options.memory = is_remote(&view->target) ? view->target.memory_free
+                                                        : device_room(&view->target, budget);
+        return first == limit;
+    }
+    const bool is_host = limit == layout->member_count;
+    view->target = (device){
+        .name = "this machine", .memory_total = machine_memory_total(), .shares_host_memory = true};
+    view->options.memory = is_host ? device_room(&view->target, budget) : budget;
+    return first >= 0 && (is_host || budget);
+}
+
+static int limit_count(const engine_plan *plan) {
+    return ((const joint_layout *)plan->target.context)->member_count + 2;
+}
+
+static stoker_status fit_jointly(engine_plan *plan, const plan_request *request, sizes *chosen,
+                                 stoker_error *error) {
+    const sizes wanted = *chosen;
+    int pages = INT_MAX;
+    engine_plan view;
+    for (int limit = 0; limit < limit_count(plan); limit++) {
+        if (!view_limit(plan, request, limit, &view))
+            continue;
+        sizes own = wanted;
+        TRY(fit(&view, request->options, &own, error));
+        chosen->context = MIN(chosen->context, own.context);
+        chosen->parallel = MIN(chosen->parallel, own.parallel);
+        chosen->snapshots = MIN(chosen->snapshots, own.snapshots);
+        pages = MIN(pages, DIV_UP(own.context, PAGE_TOKENS) + own.extra_pages);
+        plan->pages_weights |= view.pages_weights;
+    }
+    chosen->extra_pages = pages - DIV_UP(chosen->context, PAGE_TOKENS);
+    return STOKER_OK;
+}
+
+static double total_cost(const engine_plan *plan, const backend_footprint *costs) {
+    return (double)costs->weights + (double)costs->scratch + shape_cost(costs, plan->cache);
+}
+
+/* A member's budget is what the others leave under the tightest of its limits. */
+static void grant_memory(engine_plan *plan, const plan_request *request) {
+    joint_layout *layout = plan->target.context;
+    for (int i = 0; i < layout->member_count; i++)
+        layout->members[i].options.memory = UINT64_MAX;
+    engine_plan view;
+    for (int limit = 0; limit < limit_count(plan); limit++) {
+        if (!view_limit(plan, request, limit, &view))
+            continue;
+        const double spare = (double)view.options.memory - total_cost(plan, &view.footprint);
+        for (joint_member *each = layout->members; each < layout->members + layout->member_count;
+             each++) {
+            const double own = CLAMP(spare + total_cost(plan, &each->footprint), 1, 0x1p62);
+            if (draws_on(layout, limit, &each->target))
+                each->options.memory = MIN(each->options.memory, (uint64_t)own);
+        }
+    }
+    plan->options.memory = request->options->memory;
+}
+
+static bool is_too_small(const engine_plan *view, const sizes *wanted) {
+    const backend_footprint *costs = &view->footprint;
+    const device_kind kind = view->target.kind;
+    return (kind == DEVICE_DISCRETE_GPU || kind == DEVICE_INTEGRATED_GPU) &&
+           (double)costs->weights + (double)costs->scratch + cost_of(view, wanted) >
+               (double)view->options.memory;
+}
+
+stoker_status plan_fits_gpus(const plan_request *request, const device *target, int context,
+                             bool *fits, stoker_error *error) {
+    const stoker_model_options *options = request->options;
+    TRY(check_options(options, error));
+    engine_plan plan = {request->model, *target, .options = plan_device_options(request, target)};
+    sizes wanted = {context, batch_of(options, target), MAX(options->parallel, 1),
+                    3 * LEAST_SNAPSHOTS};
+    /* Scratch depends on the replies at once, so it is that of the most there could be. */
+    sizes largest = wanted;
+    largest.parallel = options->parallel ? options->parallel : MIN(DEFAULT_PARALLEL, wanted.rows);
+    if (!options->context)
+        largest.context = CLAMP(request->model->trained_context, 1, MAX_CONTEXT);
+    TRY(check_footprint(&plan, &largest, error));
+    plan.options.memory = device_room(target, options->memory);
+    *fits = target->backend == &joint_backend || !is_too_small(&plan, &wanted);
+    engine_plan view;
+    for (int limit = 0; target->backend == &joint_backend && limit < limit_count(&plan); limit++)
+        *fits &= !view_limit(&plan, request, limit, &view) || !is_too_small(&view, &wanted);
+    return STOKER_OK;
+}
+
+/* ---- The whole plan ---- */
+
+void plan_free(engine_plan *plan) {
+    seating_release(&plan->target);
+}
+
+stoker_status plan_for_device(const plan_request *request, const device *target, engine_plan *plan,
+                              stoker_error *error) {
+    const stoker_model_options *options = request->options;
+    const graph *model = request->model;
+    TRY(check_options(options, error));
+    *plan = (engine_plan){.model = model,
+                          .target = *target,
+                          .options = plan_device_options(request, target),
+                          .fixed_batch = options->batch > 0,
+                          .drafts = !options->no_drafts};
+    plan->options.memory = device_room(target, options->memory);
+
+    int wanted =
+        options->context ? options->context : CLAMP(model->trained_context, 1, MAX_CONTEXT);
+    sizes chosen = {wanted, batch_of(options, target)};
+    chosen.parallel = options->parallel ? options->parallel : MIN(DEFAULT_PARALLEL, chosen.rows);
+    chosen.snapshots = MAX(MOST_SNAPSHOTS, chosen.parallel);
+    TRY(check_footprint(plan, &chosen, error));
+
+    const backend_footprint *costs = &plan->footprint;
+    if (!options->context && costs->default_context && wanted > costs->default_context) {
+        wanted = chosen.context = costs->default_context;
+        TRY(check_footprint(plan, &chosen, error));
+    }
+    TRY(target->backend == &joint_backend ? fit_jointly(plan, request, &chosen, error)
+                                          : fit(plan, options, &chosen, error));
     TRY(check_footprint(plan, &chosen, error));
     plan->cache = shape_of(model, &chosen);
     plan->cache_bytes = (uint64_t)cost_of(plan, &chosen);
@@ -247,6 +400,8 @@ stoker_status plan_for_device(const plan_request *request, const device *target,
     plan->options.limits.pages[POOL_FULL] = has_full_pool(model) ? plan->cache.pages : 0;
     plan->options.limits.pages[POOL_WINDOW] = plan->cache.window_pages;
     plan->options.limits.states = plan->cache.states;
+    if (target->backend == &joint_backend)
+        grant_memory(plan, request);
     return STOKER_OK;
 }
 
@@ -257,14 +412,17 @@ void plan_report(const engine_plan *plan) {
     const int trained = plan->model->trained_context;
     report(observer, STOKER_LOG_INFO, "device: %s, %s (%s)", plan->target.name,
            plan->target.description, plan->reason);
+    if (plan->target.backend == &joint_backend)
+        seating_report(plan);
     report(observer, STOKER_LOG_INFO,
            "context: %d tokens%s, keys %s, values %s; %d at once; the cache holds %lld tokens",
            limits->context, plan->context_reduced ? " (as memory allows)" : "", costs->key_type,
            costs->value_type, limits->sequences, (long long)plan->cache.pages * PAGE_TOKENS);
-    report(observer, STOKER_LOG_INFO, "memory: weights %s, scratch %s, cache %s%s, within %s",
+    report(observer, STOKER_LOG_INFO, "memory: weights %s, scratch %s, cache %s%s%s%s",
            size_text_of(costs->weights).text, size_text_of(costs->scratch).text,
            costs->commits_lazily ? "up to " : "", size_text_of(plan->cache_bytes).text,
-           size_text_of(plan->options.memory).text);
+           plan->options.memory ? ", within " : "",
+           plan->options.memory ? size_text_of(plan->options.memory).text : "");
     if (plan->pages_weights)
         report(observer, STOKER_LOG_WARNING,
                "the weights do not fit in memory, so up to %s will be read from the file as needed",

@@ -28,9 +28,23 @@ typedef struct plan_request {
 /* The back end's options, less the limits. */
 backend_options plan_backend_options(const plan_request *request);
 
-/* Fits the model on one device, or says what it lacks or how much memory is missing. */
+/* The same, with the properties that are meant for this device. */
+backend_options plan_device_options(const plan_request *request, const device *target);
+
+/* Fits the model on one device, or says what it lacks or how much memory is missing. The plan
+ * takes over a joint device if this succeeds. */
 stoker_status plan_for_device(const plan_request *request, const device *target, engine_plan *plan,
                               stoker_error *error);
+
+/* Whether the memory of each GPU in `target` holds its part with such a context. */
+stoker_status plan_fits_gpus(const plan_request *request, const device *target, int context,
+                             bool *fits, stoker_error *error);
+
+/* A zeroed plan can be freed. */
+void plan_free(engine_plan *plan);
+
+/* What the plan's pages and states take at these costs. */
+uint64_t plan_cache_bytes(const engine_plan *plan, const backend_footprint *costs);
 
 /* placement.c: chooses the device too. */
 stoker_status plan_placement(const plan_request *request, engine_plan *plan, stoker_error *error);

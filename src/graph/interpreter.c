@@ -403,6 +403,12 @@ float *interpreter_state(interpreter *self, int state) {
     return self->states + (size_t)state * self->model->state_floats;
 }
 
+size_t interpreter_cache(const interpreter *self, int index, size_t *floats) {
+    const kv_cache *cache = &self->model->caches.items[index];
+    *floats = (size_t)cache->kv_heads * PAGE_TOKENS * entry_floats(cache);
+    return self->cache_offsets[index];
+}
+
 /* No input, and no result but the logits, is wider. */
 static size_t widest_row(const graph *model) {
     size_t widest = 0;

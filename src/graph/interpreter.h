@@ -18,3 +18,5 @@ float *interpreter_run(interpreter *self, const step *rows);
 size_t interpreter_page_floats(const graph *model, page_pool pool);
 float *interpreter_page(interpreter *self, page_pool pool, int page);
 float *interpreter_state(interpreter *self, int state);
+/* Where a cache starts in a page, and how many floats it has there. */
+size_t interpreter_cache(const interpreter *self, int index, size_t *floats);

@@ -1,4 +1,4 @@
-/* usage: reuse_check MODEL DEVICE
+/* usage: reuse_check MODEL DEVICE [PREFILL_DEVICE [LAYERS_WITH_EXPERTS_ON_THE_CPU]]
  *
  * Holds three conversations with a real graph: cold, over the cache, and all at once with drafts.
  * Prints a JSON line for each reply, for test_reuse.py to compare. */
@@ -66,14 +66,19 @@ static void collect(conversation *self, const char *pass) {
 }
 
 int main(int count, char **words) {
-    if (count != 3)
+    if (count < 3)
         return 2;
     static const char *const passes[] = {"cold", "cached", "batched"};
     static conversation all[CONVERSATIONS];
     for (size_t pass = 0; pass < COUNT_OF(passes); pass++) {
         const bool together = pass == 2;
         const stoker_model_options options = {
-            .device = words[2], .threads = 1, .context = CONTEXT, .no_drafts = !together};
+            .device = words[2],
+            .prefill_device = count > 3 && *words[3] ? words[3] : NULL,
+            .cpu_expert_layers = count > 4 ? (int)strtol(words[4], NULL, 10) : 0,
+            .threads = 1,
+            .context = CONTEXT,
+            .no_drafts = !together};
         stoker_error error;
         stoker_model *model;
         check(stoker_model_load(words[1], &options, &model, &error), &error);

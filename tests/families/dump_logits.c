@@ -1,7 +1,9 @@
-/* Runs a model on one device, without the engine, and writes its logits to standard output as f32.
+/* Runs a model on the devices named, without the engine, and writes its logits to standard output
+ * as f32.
  *
  * Standard input holds the steps as int32: the number of parts, and for each part its sequence,
  * whether it is a prompt, its number of outputs, its number of tokens, and the tokens. */
+#include "engine/spread.h"
 #include "families/family.h"
 #include "tests/backend/driver.h"
 
@@ -15,6 +17,7 @@ typedef struct request {
     const char *path, *device;
     const char *properties[MAX_PROPERTIES + 1];
     backend_options options;
+    stoker_model_options placement;
 } request;
 
 static bool parse_arguments(int argc, char **argv, request *asked) {
@@ -27,6 +30,10 @@ static bool parse_arguments(int argc, char **argv, request *asked) {
         {"sequences", required_argument, NULL, 's'},
         {"kv", required_argument, NULL, 'k'},
         {"property", required_argument, NULL, 'p'},
+        {"shares", required_argument, NULL, 'S'},
+        {"prefill", required_argument, NULL, 'P'},
+        {"layers", required_argument, NULL, 'L'},
+        {"experts", required_argument, NULL, 'E'},
         {0},
     };
     *asked = (request){.device = "reference", .options = {.threads = 1, .limits = {1, 1, 1, 1}}};
@@ -50,6 +57,14 @@ static bool parse_arguments(int argc, char **argv, request *asked) {
             options->key_type = options->value_type = optarg;
         else if (flag == 'p' && properties < MAX_PROPERTIES)
             asked->properties[properties++] = optarg;
+        else if (flag == 'S')
+            asked->placement.shares = optarg;
+        else if (flag == 'P')
+            asked->placement.prefill_device = optarg;
+        else if (flag == 'L')
+            asked->placement.device_layers = number;
+        else if (flag == 'E')
+            asked->placement.cpu_expert_layers = number;
         else
             return false;
     }
@@ -81,20 +96,31 @@ static void run_steps(driver *running, int vocabulary, slice script) {
 
 static stoker_status run_graph(const request *asked, const graph *model, slice script,
                                stoker_error *error) {
-    device target;
+    const backend_options *options = &asked->options;
+    stoker_model_options placement = asked->placement;
+    placement.device = asked->device;
+    placement.threads = options->threads;
+    placement.isa = options->isa;
+    placement.key_type = placement.value_type = options->key_type;
+    placement.openvino_properties = placement.vulkan_options = options->properties;
+    placement.context = options->limits.context;
+    engine_plan plan;
     driver *running = NULL;
-    TRY(device_find(asked->device, &asked->options, &target, error));
-    TRY(driver_create(&target, model, asked->options, &running, error));
-    run_steps(running, model->vocabulary, script);
+    TRY(plan_spread(&(plan_request){model, &placement}, &plan, error));
+    const stoker_status status = driver_create(&plan.target, model, *options, &running, error);
+    if (status == STOKER_OK)
+        run_steps(running, model->vocabulary, script);
     driver_free(running);
-    return STOKER_OK;
+    plan_free(&plan);
+    return status;
 }
 
 int main(int argc, char **argv) {
     request asked;
     if (!parse_arguments(argc, argv, &asked)) {
         fputs("usage: dump_logits MODEL [--device NAME] [--isa NAME] [--threads N] [--kv TYPE] "
-              "[--property KEY=VALUE] [--context N] [--rows N] [--sequences N] < STEPS\n",
+              "[--property KEY=VALUE] [--context N] [--rows N] [--sequences N] [--shares A,B] "
+              "[--prefill NAME] [--layers N] [--experts N] < STEPS\n",
               stderr);
         return 2;
     }

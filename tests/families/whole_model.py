@@ -31,11 +31,12 @@ class Device:
     kv: str = ""
     properties: tuple = ()
     threads: int = 1
+    placement: tuple = ()  # dump_logits' flags for several devices
 
     def arguments(self):
         named = {"device": self.name, "isa": self.isa, "kv": self.kv, "threads": self.threads}
         flags = [f"--{flag}={value}" for flag, value in named.items() if value]
-        return flags + [f"--property={setting}" for setting in self.properties]
+        return [*flags, *self.placement, *(f"--property={setting}" for setting in self.properties)]
 
     @property
     def tolerance(self):

@@ -255,5 +255,7 @@ const backend cpu_backend = {
     .load = load,
     .run = run,
     HOST_SLOT_FUNCTIONS,
+    .unpack_cache = cpu_unpack_cache,
+    .pack_cache = cpu_pack_cache,
     .free = free_runner,
 };

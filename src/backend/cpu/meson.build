@@ -5,6 +5,7 @@ library_sources += files(
   'experts.c',
   'isa.c',
   'key_balance.c',
+  'plain_cache.c',
   'product.c',
   'project.c',
   'ranges.c',

@@ -159,5 +159,9 @@ void cpu_balance_keys(cpu_runner *self);
 /* project.c, once the weights are planned */
 void cpu_plan_handovers(cpu_runner *self);
 
+/* plain_cache.c: as in backend.h. */
+void cpu_unpack_cache(runner *loaded, int cache, const void *page, float *plain);
+void cpu_pack_cache(runner *loaded, int cache, const float *plain, void *page);
+
 /* recurrent.c */
 void cpu_plan_convolutions(cpu_runner *self);

@@ -40,3 +40,6 @@ void host_cache_read(const host_cache *self, const step_sequence *sequence, int 
                      dense_rows to);
 void host_cache_write(host_cache *self, const step_sequence *sequence, int first, int end,
                       dense_rows from);
+
+/* plain_cache.c: backend.h's pack_cache, or else unpack_cache. Neither writes to its source. */
+void host_cache_convert(const host_cache *self, int index, void *page, float *plain, bool packs);

@@ -8,6 +8,7 @@ library_sources += files(
   'host_cache.c',
   'ir.c',
   'lane.c',
+  'plain_cache.c',
   'runner.c',
   'runtime.c',
   'settings.c',

@@ -134,6 +134,14 @@ static host_slot locate_slot(runner *loaded, slot_kind kind, int slot) {
                        cache->page_bytes[kind]};
 }
 
+static void unpack_cache(runner *loaded, int cache, const void *page, float *plain) {
+    host_cache_convert(&((openvino_runner *)loaded)->cache, cache, (void *)page, plain, false);
+}
+
+static void pack_cache(runner *loaded, int cache, const float *plain, void *page) {
+    host_cache_convert(&((openvino_runner *)loaded)->cache, cache, page, (float *)plain, true);
+}
+
 /* ---- Profiles ---- */
 
 static int by_kernel(const void *a, const void *b) {
@@ -311,5 +319,7 @@ const backend openvino_backend = {
     .load = load,
     .run = run,
     HOST_SLOT_FUNCTIONS,
+    .unpack_cache = unpack_cache,
+    .pack_cache = pack_cache,
     .free = free_runner,
 };

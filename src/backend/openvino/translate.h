@@ -61,6 +61,14 @@ typedef struct stack_use {
 
 wire translate_product(translator *self, wire x, const matrix *weights, stack_use use);
 
+/* The column of a head that goes to `column`. */
+static inline int source_column(const rope *turn, int column) {
+    const int place = column - turn->offset;
+    if (!turn->adjacent || place < 0 || place >= 2 * turn->pairs)
+        return column;
+    return turn->offset + place % turn->pairs * 2 + place / turn->pairs;
+}
+
 /* Before any node: finds the projections that can deliver heads in the order that RoPE wants. */
 stoker_status plan_head_orders(translator *self, stoker_error *error);
 wire translate_attention(translator *self, const attention_op *op);

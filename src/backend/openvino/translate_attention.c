@@ -5,14 +5,6 @@
  * reordering the rows of the matrices that make them. */
 #include "backend/openvino/translate.h"
 
-/* The column of a head that goes to `column`. */
-static int source_column(const rope *turn, int column) {
-    const int place = column - turn->offset;
-    if (!turn->adjacent || place < 0 || place >= 2 * turn->pairs)
-        return column;
-    return turn->offset + place % turn->pairs * 2 + place / turn->pairs;
-}
-
 static bool is_reordered(const rope *turn) {
     return turn->adjacent && turn->pairs > 0;
 }

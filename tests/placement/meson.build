@@ -1,0 +1,1 @@
+unit_tests += {'placement': files('placement_test.c', '../backend/fixture.c')}
