@@ -295,6 +295,23 @@ static void plan_delta(planner *self, const node *current, const node_weights *w
            arguments, seconds);
 }
 
+static void plan_relay(planner *self, const node *current, const node_weights *weights) {
+    (void)weights;
+    const bool sends = current->kind == OP_SEND;
+    const uint32_t width = (uint32_t)(sends ? current->relay.x.width : current->width);
+    const operand relayed = {self->relay, width};
+    const operand from = sends ? operand_of(self, current->relay.x) : relayed;
+    const operand to = sends ? relayed : result_of(self, current);
+    self->relay += sizeof(float) * (size_t)self->rows * width;
+    self->overlaps = !sends && self->list.commands.count > 0 && current[-1].kind == OP_RECEIVE;
+    plan_map(self, MAP_COMBINE, (activation){0}, self->rows,
+             (struct map_arguments){.a = from.start,
+                                    .a_stride = from.stride,
+                                    .result = to.start,
+                                    .result_stride = to.stride,
+                                    .width = width});
+}
+
 static void plan_results(planner *self) {
     const int outputs = self->shape.outputs, k = self->shape.top_k;
     if (k == 0) {
@@ -323,8 +340,9 @@ void plan_step(planner *self) {
         [OP_PROJECT] = plan_project,     [OP_HEAD_PROJECT] = plan_head_project,
         [OP_ATTENTION] = plan_attention, [OP_EXPERTS] = plan_experts,
         [OP_CONVOLVE] = plan_convolve,   [OP_DELTA] = plan_delta,
+        [OP_RECEIVE] = plan_relay,       [OP_SEND] = plan_relay,
     };
-    for (size_t i = 0; i < self->model->nodes.count; i++) {
+    for (int i = self->shape.first_node; i < self->shape.end_node; i++) {
         const node *current = &self->model->nodes.items[i];
         self->rows = current->output_rows_only ? self->shape.outputs : self->shape.rows;
         if (self->rows == 0)
@@ -334,5 +352,6 @@ void plan_step(planner *self) {
         else
             plan_elementwise(self, current);
     }
-    plan_results(self);
+    if (self->model->vocabulary > 0 && (size_t)self->shape.end_node == self->model->nodes.count)
+        plan_results(self);
 }

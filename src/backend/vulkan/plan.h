@@ -21,6 +21,7 @@ typedef struct sequence_class {
 /* Steps of one shape run the same commands. */
 typedef struct step_shape {
     int rows, outputs, top_k;
+    int first_node, end_node;
     sequence_class classes[2];
 } step_shape;
 
@@ -60,6 +61,7 @@ typedef struct planner {
     const kernel_choice *choice;
     const memory_plan *memory;
     const gpu_buffer *scratch, *inputs, *results;
+    address relay; /* the next of the stage's arrays, which lie as relay_pack leaves them */
     int most_rows;
     pipeline_set *pipelines;
     step_shape shape;

@@ -1,6 +1,7 @@
 #include "backend/vulkan/runner.h"
 
 #include "backend/vulkan/profile.h"
+#include "graph/cut.h"
 
 #include <stdlib.h>
 
@@ -21,6 +22,8 @@ stoker_status gpu_runner_open(gpu_runner *self, gpu_session *session, const grap
                               stoker_error *error) {
     const gpu *hardware = &session->hardware;
     *self = (gpu_runner){.session = session, .model = model, .limits = *limits};
+    if (!(self->steps = (kept_step **)calloc(model->nodes.count, sizeof *self->steps)))
+        return FAIL_MEMORY(error);
     TRY(gpu_weights_lay_out(&self->weights, model, hardware->info.largest_buffer, error));
     self->memory = plan_memory(model, &self->weights, limits);
     for (scratch_kind kind = 0; kind < SCRATCH_COUNT; kind++)
@@ -29,6 +32,9 @@ stoker_status gpu_runner_open(gpu_runner *self, gpu_session *session, const grap
                                   &self->scratch[kind], error));
     TRY(gpu_buffer_create(hardware, self->memory.inputs.size, MEMORY_INPUT, &self->inputs, error));
     TRY(gpu_buffer_create(hardware, self->memory.results, MEMORY_HOST, &self->results, error));
+    if (model->relay_width > 0)
+        TRY(gpu_buffer_create(hardware, sizeof(float) * limits->rows * model->relay_width,
+                              MEMORY_HOST, &self->relay, error));
     for (page_pool pool = 0; pool < POOL_COUNT; pool++)
         TRY(create_pool(self, &self->pages[pool], self->memory.page[pool], limits->pages[pool],
                         error));
@@ -44,8 +50,12 @@ static void forget_step(gpu_runner *self, kept_step *kept) {
 }
 
 void gpu_runner_choose(gpu_runner *self, const kernel_choice *choice) {
-    for (int i = 0; i < KEPT_STEPS; i++)
-        forget_step(self, &self->steps[i]);
+    for (size_t start = 0; self->steps && start < self->model->nodes.count; start++) {
+        for (int i = 0; self->steps[start] && i < KEPT_STEPS; i++)
+            forget_step(self, &self->steps[start][i]);
+        free(self->steps[start]);
+        self->steps[start] = NULL;
+    }
     self->choice = *choice;
 }
 
@@ -58,6 +68,8 @@ void gpu_runner_close(gpu_runner *self) {
         gpu_buffer_free(hardware, &self->scratch[kind]);
     gpu_buffer_free(hardware, &self->inputs);
     gpu_buffer_free(hardware, &self->results);
+    gpu_buffer_free(hardware, &self->relay);
+    free((void *)self->steps);
     for (page_pool pool = 0; pool < POOL_COUNT; pool++)
         item_pool_free(&self->pages[pool]);
     item_pool_free(&self->states);
@@ -68,9 +80,10 @@ void gpu_runner_close(gpu_runner *self) {
 
 /* ---- Steps ---- */
 
-static step_shape shape_of(const step *rows) {
+static step_shape shape_of(const graph *model, const step *rows) {
     step_shape shape = {rows->row_count, rows->output_count,
-                        rows->top_k <= MAX_TOP_K ? rows->top_k : 0};
+                        rows->top_k <= MAX_TOP_K ? rows->top_k : 0, rows->first_node,
+                        step_end_node(rows, model)};
     for (const step_sequence *each = rows->sequences; each < rows->sequences + rows->sequence_count;
          each++) {
         sequence_class *own = &shape.classes[each->row_count > SHORT_ROWS];
@@ -93,6 +106,7 @@ static command_list plan_commands(gpu_runner *self, const step_shape *shape) {
         .scratch = self->scratch,
         .inputs = &self->inputs,
         .results = &self->results,
+        .relay = self->relay.start,
         .most_rows = self->limits.rows,
         .pipelines = &self->session->pipelines,
         .shape = *shape,
@@ -102,14 +116,17 @@ static command_list plan_commands(gpu_runner *self, const step_shape *shape) {
 }
 
 void gpu_runner_foresee(gpu_runner *self, const step *rows) {
-    const step_shape shape = shape_of(rows);
+    const step_shape shape = shape_of(self->model, rows);
     free(plan_commands(self, &shape).commands.items);
 }
 
 static stoker_status find_step(gpu_runner *self, const step_shape *shape, kept_step **found,
                                stoker_error *error) {
-    kept_step *oldest = self->steps;
-    for (*found = self->steps; *found < self->steps + KEPT_STEPS; ++*found) {
+    kept_step **steps = &self->steps[shape->first_node];
+    if (!*steps && !(*steps = calloc(KEPT_STEPS, sizeof **steps)))
+        return FAIL_MEMORY(error);
+    kept_step *oldest = *steps;
+    for (*found = *steps; *found < *steps + KEPT_STEPS; ++*found) {
         if (memcmp(&(*found)->shape, shape, sizeof *shape) == 0)
             return STOKER_OK;
         oldest = (*found)->last_use < oldest->last_use ? *found : oldest;
@@ -168,15 +185,20 @@ static stoker_status write_inputs(gpu_runner *self, const step *rows, const step
 stoker_status gpu_runner_run(gpu_runner *self, const step *rows, step_result *result,
                              stoker_error *error) {
     command_queue *queue = &self->session->queue;
-    const step_shape shape = shape_of(rows);
+    const step_shape shape = shape_of(self->model, rows);
     kept_step *kept;
     TRY(find_step(self, &shape, &kept, error));
     kept->last_use = ++self->step_count;
     TRY(write_inputs(self, rows, &shape, error));
+    float *relayed = (float *)self->relay.mapped;
+    if (relayed)
+        relayed += relay_pack(self->model, rows, OP_RECEIVE, relayed);
     if (self->pending.commands.count || self->pending.failed)
         TRY(command_queue_run(queue, &self->pending, error));
     TRY(command_queue_submit(queue, &kept->work, error));
     TRY(command_queue_finish(queue, kept->work.seconds, error));
+    if (relayed)
+        relay_unpack(self->model, rows, OP_SEND, relayed);
     *result = shape.top_k ? (step_result){.top = (token_logit *)self->results.mapped}
                           : (step_result){.logits = (float *)self->results.mapped};
     return STOKER_OK;

@@ -30,10 +30,10 @@ typedef struct gpu_runner {
     const stoker_observer *profiler; /* if set, it gets a profile of each shape of step */
     gpu_weights weights;
     memory_plan memory;
-    gpu_buffer scratch[SCRATCH_COUNT], inputs, results;
+    gpu_buffer scratch[SCRATCH_COUNT], inputs, results, relay;
     item_pool pages[POOL_COUNT], states;
     command_list pending; /* to run before the next step */
-    kept_step steps[KEPT_STEPS];
+    kept_step **steps;    /* [KEPT_STEPS] for each node at which a step has started */
     uint64_t step_count;
 } gpu_runner;
 

@@ -237,6 +237,7 @@ static stoker_status vulkan_copy_state(runner *self, int from, int to, stoker_er
 
 const backend vulkan_backend = {
     .name = "vulkan",
+    .runs_stages = true,
     .probe = vulkan_probe,
     .check = vulkan_check,
     .load = vulkan_load,
