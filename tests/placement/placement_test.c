@@ -75,7 +75,7 @@ static void keep_line(void *user, stoker_log_level level, const char *line) {
     buffer_printf(user, "%s\n", line);
 }
 
-/* A layer has 0.12 MiB of attention, a cache of about as much, and 3 MiB of experts. */
+/* A layer has 0.1 MiB of attention, a cache of 0.15 MiB, and 3 MiB of experts. */
 static int set_up(void **state) {
     subject *self = *state = calloc(1, sizeof *self);
     fixture *weights = &self->weights;
@@ -156,8 +156,8 @@ static void test_experts_leave_first_and_then_layers(void **state) {
     expect_plan(*state, (device[]){gpu_with(0, 3)}, 1,
                 LINES("cpu: the experts of layers 0-5;", "gpu:0: layers 0-5 and the output;"));
     expect_plan(*state, (device[]){gpu_with(0, 1)}, 1,
-                LINES("cpu: layers 0-3 and the experts of layers 4-5;",
-                      "gpu:0: layers 4-5 and the output;"));
+                LINES("cpu: layers 0-2 and the experts of layers 3-5;",
+                      "gpu:0: layers 3-5 and the output;"));
 }
 
 static void test_gpus_share_by_free_memory(void **state) {
