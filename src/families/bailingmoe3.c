@@ -182,6 +182,10 @@ static void import_keys(importer *in) {
     set_count(in, "attention.key_length", latent + turned);
     set_count(in, "attention.key_length_mla", MIN(plain, MAX_WIDTH) + turned);
 
+    if (json_number(config_rope_member(in, "mscale_all_dim"), 0) != 0)
+        import_fail(in, STOKER_UNSUPPORTED, "mscale_all_dim in config.json is not supported for %s",
+                    in->architecture);
+
     const bool is_softmax = slice_is(json_slice(config_member(in, "score_function")), "softmax");
     set_count(in, "expert_gating_func", is_softmax ? GATING_SOFTMAX : GATING_SIGMOID);
     import_limits(in, "expert_swiglu_limit_list", "swiglu_clamp_exp");

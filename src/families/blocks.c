@@ -70,23 +70,23 @@ int read_head_size(builder *b) {
     return head_size_from(b, "attention.key_length", heads);
 }
 
-head_shape read_heads_of_size(builder *b, const char *size_key) {
+head_shape read_heads_from(builder *b, const char *key_length, const char *value_length) {
     head_shape shape = {.heads = key_size(b, "attention.head_count", MAX_HEADS, REQUIRED)};
     shape.kv_heads = key_size(b, "attention.head_count_kv", MAX_HEADS, shape.heads);
-    shape.size = head_size_from(b, size_key, shape.heads);
+    shape.size = head_size_from(b, key_length, shape.heads);
     if (shape.heads % shape.kv_heads != 0)
-        key_fault(b, "attention.head_count_kv", "is %d, which does not divide %s = %d",
-                  shape.kv_heads, "attention.head_count", shape.heads);
+        key_fault(b, "attention.head_count_kv",
+                  "is %d, which does not divide %s.attention.head_count = %d", shape.kv_heads,
+                  b->architecture, shape.heads);
+    const int value_size = key_integer(b, value_length, 1, MAX_HEAD_SIZE, shape.size);
+    if (value_size != shape.size)
+        key_fault(b, value_length, "is %d, but %s.%s is %d", value_size, b->architecture,
+                  key_length, shape.size);
     return shape;
 }
 
 head_shape read_heads(builder *b) {
-    const head_shape shape = read_heads_of_size(b, "attention.key_length");
-    const int value_size = key_integer(b, "attention.value_length", 1, MAX_HEAD_SIZE, shape.size);
-    if (value_size != shape.size)
-        key_fault(b, "attention.value_length", "is %d, but %s.attention.key_length is %d",
-                  value_size, b->architecture, shape.size);
-    return shape;
+    return read_heads_from(b, "attention.key_length", "attention.value_length");
 }
 
 bool layer_is_local(builder *b, int period) {

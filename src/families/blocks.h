@@ -30,9 +30,9 @@ typedef struct head_shape {
 } head_shape;
 
 int read_head_size(builder *b);
-/* For layers whose head size has its own key. */
-head_shape read_heads_of_size(builder *b, const char *size_key);
 head_shape read_heads(builder *b);
+/* For layers whose head size has keys of its own. */
+head_shape read_heads_from(builder *b, const char *key_length, const char *value_length);
 
 /* Whether this layer has a window, where by default all but the last of every `period` do. With a
  * period of 0, all do. */

@@ -8,7 +8,7 @@ enum { WINDOW_PERIOD = 6, NO_CACHE = -1 };
 
 /* What the windowed layers, or the full ones, have in common. */
 typedef struct layer_kind {
-    const char *size_key;
+    const char *key_length, *value_length; /* the names of the keys */
     rope rotation;
     int latest_cache;
 } layer_kind;
@@ -48,7 +48,7 @@ static attention_op begin_borrowing_attention(builder *b, value x, head_shape sh
 
 static value attention_branch(builder *b, value x, layer_kind *kind) {
     const int borrowing = key_integer(b, "attention.shared_kv_layers", 0, b->layer_count, 0);
-    const head_shape shape = read_heads_of_size(b, kind->size_key);
+    const head_shape shape = read_heads_from(b, kind->key_length, kind->value_length);
     attention_op attention = b->layer < b->layer_count - borrowing
                                  ? begin_own_attention(b, x, shape)
                                  : begin_borrowing_attention(b, x, shape, kind->latest_cache);
@@ -112,10 +112,12 @@ static void build(builder *b) {
     const value embeddings = embeds_layers ? embed_for_layers(b, x) : NO_VALUE;
 
     key_integer(b, "attention.sliding_window", 1, MAX_CONTEXT, REQUIRED);
-    layer_kind global = {"attention.key_length", read_rope(b, (rope_options){0}), NO_CACHE};
+    layer_kind global = {"attention.key_length", "attention.value_length",
+                         read_rope(b, (rope_options){0}), NO_CACHE};
     read_floats(b, "rope_freqs.weight", global.rotation.pairs, 1); /* not optional here */
-    layer_kind local = {"attention.key_length_swa", .latest_cache = NO_CACHE};
-    local.rotation = read_local_rope(b, key_size(b, local.size_key, MAX_HEAD_SIZE, REQUIRED));
+    layer_kind local = {"attention.key_length_swa", "attention.value_length_swa",
+                        .latest_cache = NO_CACHE};
+    local.rotation = read_local_rope(b, key_size(b, local.key_length, MAX_HEAD_SIZE, REQUIRED));
 
     while (next_layer(b)) {
         layer_kind *kind = layer_is_local(b, WINDOW_PERIOD) ? &local : &global;

@@ -137,10 +137,8 @@ static void set_window(importer *in, const bool *local) {
     if (window == 0 || !local)
         return;
     set_count(in, "attention.sliding_window", window);
-    if (memchr(local, false, (size_t)in->layer_count))
-        meta_set_array(in->file,
-                       full_key(in, (char[MAX_NAME]){0}, "attention.sliding_window_pattern"),
-                       META_BOOL, local, (size_t)in->layer_count);
+    meta_set_array(in->file, full_key(in, (char[MAX_NAME]){0}, "attention.sliding_window_pattern"),
+                   META_BOOL, local, (size_t)in->layer_count);
 }
 
 void import_window(importer *in, int period) {

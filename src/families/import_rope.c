@@ -10,14 +10,19 @@ static const float STILL = 1e30F;
 
 typedef struct rope_config {
     importer *in;
-    const json *parameters;
+    const json *scaling, *parameters; /* the older object overrides the newer */
     int pairs;
     double base;
 } rope_config;
 
-/* Older files keep some parameters beside the others' object. */
+static const json *rope_member(const rope_config *from, const char *name) {
+    const json *member = json_get(from->scaling, name);
+    return json_is_set(member) ? member : json_get(from->parameters, name);
+}
+
+/* Older files keep some parameters outside the objects. */
 static double parameter(const rope_config *from, const char *name, double fallback) {
-    const json *member = json_get(from->parameters, name);
+    const json *member = rope_member(from, name);
     return json_is_set(member) ? json_as_number(from->in, member, name, fallback)
                                : config_number(from->in, name, fallback);
 }
@@ -25,7 +30,7 @@ static double parameter(const rope_config *from, const char *name, double fallba
 static int set_original_context(const rope_config *from) {
     const char *const name = "original_max_position_embeddings";
     const int trained = config_count(from->in, name, imported_count(from->in, "context_length"));
-    const int context = json_as_count(from->in, json_get(from->parameters, name), name, trained);
+    const int context = json_as_count(from->in, rope_member(from, name), name, trained);
     set_count(from->in, "rope.scaling.original_context_length", context);
     return MAX(context, 2);
 }
@@ -66,7 +71,7 @@ static void import_proportional(const rope_config *from) {
 }
 
 static void import_listed_divisors(const rope_config *from, const char *member, const char *name) {
-    const json *list = json_get(from->parameters, member);
+    const json *list = rope_member(from, member);
     if (json_count(list) != (size_t)from->pairs)
         import_fail(from->in, STOKER_INVALID, "%s in config.json has %zu values for %d RoPE pairs",
                     member, json_count(list), from->pairs);
@@ -130,15 +135,23 @@ static void import_local(importer *in, const json *parameters) {
                     type_of(parameters));
 }
 
-void import_rope(importer *in) {
+static rope_config find_rope_config(importer *in) {
     const json *all = config_member(in, "rope_parameters");
-    if (!all)
-        all = config_member(in, "rope_scaling");
     const json *global = json_get(all, "full_attention");
-    rope_config from = {in, global ? global : all};
-    import_local(in, json_get(all, "sliding_attention"));
+    return (rope_config){in, config_member(in, "rope_scaling"), global ? global : all};
+}
 
-    const slice type = slice_of(type_of(from.parameters));
+const json *config_rope_member(importer *in, const char *name) {
+    const rope_config from = find_rope_config(in);
+    return rope_member(&from, name);
+}
+
+void import_rope(importer *in) {
+    rope_config from = find_rope_config(in);
+    import_local(in, json_get(config_member(in, "rope_parameters"), "sliding_attention"));
+
+    const slice type =
+        slice_of(type_of(json_count(from.scaling) > 0 ? from.scaling : from.parameters));
     const bool is_proportional = slice_is(type, "proportional");
     const double share = is_proportional ? 1 : parameter(&from, "partial_rotary_factor", 1);
     const int given = imported_count(in, "rope.dimension_count");
@@ -158,7 +171,7 @@ void import_rope(importer *in) {
     if (slice_is(type, "linear")) {
         set_text(in, "rope.scaling.type", "linear");
         set_number(in, "rope.scaling.factor", parameter(&from, "factor", 1));
-    } else if (slice_is(type, "longrope") || json_get(from.parameters, "long_factor")) {
+    } else if (slice_is(type, "longrope") || rope_member(&from, "long_factor")) {
         import_longrope(&from); /* early Phi-3 files call it "su" or "yarn" */
     } else if (slice_is(type, "yarn")) {
         import_yarn(&from);

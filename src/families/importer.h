@@ -56,6 +56,7 @@ void import_fail(importer *in, stoker_status status, const char *format, ...) PR
 
 /* These look in text_config, then beside it, then among the family's defaults. Null is absent. */
 const json *config_member(const importer *in, const char *name);
+const json *config_rope_member(importer *in, const char *name);
 double config_number(importer *in, const char *name, double fallback);
 int config_count(importer *in, const char *name, int fallback);
 /* `member` is called `name` in config.json, or NULL. */

@@ -129,7 +129,7 @@ static void import_keys(importer *in) {
 
     /* How image positions share the pairs. Text does not need it, but llama.cpp does. */
     static const int32_t usual_sections[] = {11, 11, 10};
-    const json *given = json_get(config_member(in, "rope_parameters"), "mrope_section");
+    const json *given = config_rope_member(in, "mrope_section");
     int32_t *sections = set_array(in, "rope.dimension_sections", META_I32, 4);
     for (size_t i = 0; sections && i < COUNT_OF(usual_sections); i++)
         sections[i] = json_as_count(in, json_at(given, i), "mrope_section", usual_sections[i]);

@@ -53,6 +53,7 @@ BAD_KEYS = [
     ("mixtral", {"expert_gating_func": 4}, "expert_gating_func 4 is not supported"),
     ("lfm2", {"shortconv.l_cache": 4}, "lfm2.shortconv.l_cache = 4"),
     ("qwen35", {"ssm.time_step_rank": 3}, "ssm.time_step_rank is 3, which does not suit"),
+    ("gemma4", {"attention.value_length_swa": 64}, "attention.value_length_swa is 64, but"),
     ("gemma4-e2b", {"attention.shared_kv_layers": 3}, "leaves layer 1 no cache to borrow"),
     ("bailingmoe3", {"kda.safe_gate": False}, "kda.safe_gate = false is not supported"),
     ("bailingmoe3", {"expert_group_count": 3}, "expert_group_count is 3"),

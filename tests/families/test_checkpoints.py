@@ -56,6 +56,13 @@ def test_text_part_of_a_larger_model(build, tmp_path, name, class_name, old, new
     assert_is_model(build, folder, name)
 
 
+def test_scaling_added_to_a_newer_config(build, tmp_path):
+    model = TINY_MODELS["gemma3"]
+    bases = {"full_attention": {"rope_theta": 1e5}, "sliding_attention": {"rope_theta": 1e3}}
+    newer = model.changed(rope_theta=None, rope_local_base_freq=None, rope_parameters=bases)
+    assert_is_model(build, write_checkpoint(newer, tmp_path), "gemma3")
+
+
 def test_fp8_with_a_scale_for_each_tensor(build, tmp_path):
     model = TINY_MODELS["mistral3"].changed(quantization_config={"quant_method": "fp8"})
     stored, widened = model.weights(), model.weights()
