@@ -5,6 +5,7 @@
 #include "base/thread.h"
 #include "base/thread_pool.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +18,8 @@ enum {
     READ_BYTES = 4 << 20,
     STREAMS = 2,
     AHEAD_BYTES = 8192,
-    PASSES = 6,
+    COMPUTE_PASSES = 6,
+    READ_PASSES = 24,
 };
 
 /* Reads one part of the memory as two prefetched streams, which keeps more lines in flight. */
@@ -104,16 +106,20 @@ static void fill(void *memory, size_t index, int worker) {
     memset((char *)memory + index * READ_BYTES, (int)index | 1, READ_BYTES);
 }
 
-static double best_tasks_per_second(thread_pool *pool, size_t count, thread_task *task,
-                                    void *memory) {
-    double best = 0;
-    for (int pass = 0; pass < PASSES; pass++) {
+typedef struct rates {
+    double best, sustained; /* tasks in a second */
+} rates;
+
+static rates measure(thread_pool *pool, int passes, size_t count, thread_task *task, void *memory) {
+    double shortest = INFINITY, total = 0;
+    for (int pass = 0; pass < passes; pass++) {
         const double start = clock_seconds();
         thread_pool_for(pool, count, task, memory);
-        const double rate = (double)count / (clock_seconds() - start);
-        best = MAX(best, rate);
+        const double seconds = clock_seconds() - start;
+        shortest = MIN(shortest, seconds);
+        total += seconds;
     }
-    return best;
+    return (rates){(double)count / shortest, (double)count * passes / total};
 }
 
 int main(int count, char **arguments) {
@@ -135,9 +141,10 @@ int main(int count, char **arguments) {
     const size_t parts = MEMORY_BYTES / READ_BYTES;
     const size_t tasks = (size_t)thread_pool_size(pool) * COMPUTE_TASKS;
     thread_pool_for(pool, parts, fill, memory);
-    const double reads = best_tasks_per_second(pool, parts, chosen.read, memory);
+    /* Bandwidth comes and goes with a machine's other users, and decoding gets its average. */
+    const double reads = measure(pool, READ_PASSES, parts, chosen.read, memory).sustained;
     const double products =
-        chosen.multiply ? best_tasks_per_second(pool, tasks, chosen.multiply, NULL) : 0;
+        chosen.multiply ? measure(pool, COMPUTE_PASSES, tasks, chosen.multiply, NULL).best : 0;
     printf("{\"isa\": \"%s\", \"threads\": %d, \"int8_ops\": %.4g, \"read_bytes\": %.4g}\n",
            chosen.name, thread_pool_size(pool), products * STEPS * CHAINS * chosen.vector_bytes * 2,
            reads * READ_BYTES);
