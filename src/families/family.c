@@ -3,6 +3,7 @@
 
 #include "families/definition.h"
 #include "families/import.h"
+#include "format/gguf.h"
 #include "format/openvino_export.h"
 #include "format/safetensors.h"
 
@@ -53,8 +54,7 @@ static stoker_status read_folder(model_file *file, const char *folder, stoker_er
     if (!path)
         return FAIL_MEMORY(error);
     if (!file_stat(path).exists)
-        return FAIL(error, STOKER_INVALID,
-                    "%s: the folder holds no config.json; to run a GGUF file, give its own path",
+        return FAIL(error, STOKER_INVALID, "%s: the folder holds no config.json and no GGUF file",
                     folder);
     const json *config = NULL;
     TRY(json_parse_file(&file->memory, path, &config, error));
@@ -62,15 +62,25 @@ static stoker_status read_folder(model_file *file, const char *folder, stoker_er
     return import_checkpoint(file, folder, config, error);
 }
 
-stoker_status model_file_open(const char *path, model_file **file, stoker_error *error) {
-    if (!file_stat(path).is_folder)
-        return gguf_open(path, file, error);
+static stoker_status open_checkpoint(const char *path, model_file **file, stoker_error *error) {
     TRY(model_file_create(path, "safetensors", file, error));
     const stoker_status status = read_folder(*file, path, error);
     if (status != STOKER_OK) {
         model_file_free(*file);
         *file = NULL;
     }
+    return status;
+}
+
+stoker_status model_file_open(const char *path, model_file **file, stoker_error *error) {
+    if (!file_stat(path).is_folder)
+        return gguf_open(path, file, error);
+    arena scratch = {0};
+    const char *gguf;
+    stoker_status status = gguf_in_folder(&scratch, path, &gguf, error);
+    if (status == STOKER_OK)
+        status = gguf ? gguf_open(gguf, file, error) : open_checkpoint(path, file, error);
+    arena_free(&scratch);
     return status;
 }
 

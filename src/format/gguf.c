@@ -279,6 +279,38 @@ size_t shard_stem(slice name, const char *extension, int *number, int *count) {
     return stem;
 }
 
+size_t gguf_model_stem(const char *path) {
+    const slice name = slice_of(path);
+    const char *base = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    if (!slice_ends_with(name, SLICE(".gguf")) || strstr(base, "mmproj") ||
+        strncmp(base, "imatrix", 7) == 0 || strncmp(base, "mtp-", 4) == 0)
+        return NOT_FOUND;
+    int number, count;
+    const size_t stem = shard_stem(name, ".gguf", &number, &count);
+    return stem == NOT_FOUND ? name.size - strlen(".gguf") : number == 1 ? stem : NOT_FOUND;
+}
+
+stoker_status gguf_in_folder(arena *owner, const char *folder, const char **path,
+                             stoker_error *error) {
+    const char **names, *models[2] = {0};
+    size_t count, found = 0;
+    *path = NULL;
+    TRY(folder_list(owner, folder, &names, &count, error));
+    for (size_t i = 0; i < count; i++) {
+        if (slice_ends_with(slice_of(names[i]), SLICE(".safetensors")) ||
+            slice_ends_with(slice_of(names[i]), SLICE("_model.xml")))
+            return STOKER_OK;
+        if (gguf_model_stem(names[i]) != NOT_FOUND && found++ < COUNT_OF(models))
+            models[found - 1] = names[i];
+    }
+    if (found > 1)
+        return FAIL(error, STOKER_INVALID, "%s: the folder holds %zu models (%s, %s%s); name one",
+                    folder, found, models[0], models[1], found > 2 ? ", ..." : "");
+    if (found && !(*path = arena_printf(owner, "%s/%s", folder, models[0])))
+        return FAIL_MEMORY(error);
+    return STOKER_OK;
+}
+
 static stoker_status add_shard(model_file *file, slice stem, int number, int count,
                                stoker_error *error) {
     const char *path =

@@ -86,25 +86,13 @@ static bool has_word(const char *path, const char *word) {
     return false;
 }
 
-/* The size of a model's name without shard numbers, or NOT_FOUND if this file starts no model. */
-static size_t model_stem(const char *path) {
-    const slice name = slice_of(path);
-    const char *base = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-    if (!slice_ends_with(name, SLICE(".gguf")) || strstr(base, "mmproj") ||
-        strncmp(base, "imatrix", 7) == 0 || strncmp(base, "mtp-", 4) == 0)
-        return NOT_FOUND;
-    int number, count;
-    const size_t stem = shard_stem(name, ".gguf", &number, &count);
-    return stem == NOT_FOUND ? name.size - strlen(".gguf") : number == 1 ? stem : NOT_FOUND;
-}
-
 /* The shortest name wins, since variants add words to it. A NULL `quant` matches all. */
 static const hub_file *find_gguf(const hub_listing *listing, const char *quant) {
     const hub_file *best = NULL;
     size_t shortest = NOT_FOUND;
     for (size_t i = 0; i < listing->count; i++) {
         const hub_file *file = &listing->items[i];
-        const size_t stem = model_stem(file->path);
+        const size_t stem = gguf_model_stem(file->path);
         if (stem < shortest && (!quant || has_word(file->path, quant))) {
             best = file;
             shortest = stem;
@@ -127,7 +115,7 @@ static stoker_status fail_no_quant(const hub_listing *listing, const char *quant
     buffer names = {0};
     for (size_t i = 0; i < listing->count; i++) {
         const char *path = listing->items[i].path;
-        const size_t end = model_stem(path);
+        const size_t end = gguf_model_stem(path);
         if (end == NOT_FOUND)
             continue;
         size_t begin = end;
