@@ -165,6 +165,23 @@ void stoker_model_free(stoker_model *model);
 const stoker_model_info *stoker_model_get_info(const stoker_model *model);
 stoker_model_stats stoker_model_get_stats(stoker_model *model);
 
+typedef struct stoker_fit {
+    char device[128], reason[256]; /* where it would run, and why */
+    int context, largest_context;  /* what it would get, and the most that could be asked for */
+    uint64_t weight_bytes, memory; /* `memory` is the budget */
+    bool pages_weights;            /* some would be read from the file as needed */
+} stoker_fit;
+
+/* Plans loading the file of `model`, which is best `text_only`, with other options. Reads no
+ * weights, and fails as loading would if they or the context do not fit. */
+stoker_status stoker_model_fit(const stoker_model *model, const stoker_model_options *options,
+                               stoker_fit *fit, stoker_error *error);
+
+/* Runs a tiny built-in model on the one device that `options` names. `*difference` is the relative
+ * error of its logits; more than rounding explains is STOKER_DEVICE. */
+stoker_status stoker_self_test(const stoker_model_options *options, double *difference,
+                               stoker_error *error);
+
 enum {
     STOKER_ADD_SPECIAL = 1,   /* add BOS and EOS where the model asks for them */
     STOKER_PARSE_SPECIAL = 2, /* spelled-out control tokens become control tokens */

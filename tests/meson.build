@@ -6,7 +6,7 @@ unit_tests = {}
 
 foreach folder : [
   'base', 'format', 'text', 'families', 'backend', 'cpu', 'vulkan', 'openvino', 'engine',
-  'grammar', 'chat', 'server', 'cli', 'placement',
+  'grammar', 'chat', 'server', 'cli', 'doctor', 'placement',
 ]
   subdir(folder)
 endforeach

@@ -1,8 +1,10 @@
 library_sources += files(
   'devices.c',
+  'fit.c',
   'inspect.c',
   'model.c',
   'pull.c',
   'quantize.c',
   'request.c',
+  'self_test.c',
 )

@@ -4,6 +4,7 @@ library_sources += files(
   'console.c',
   'error.c',
   'file.c',
+  'hardware.c',
   'json.c',
   'json_write.c',
   'machine.c',

@@ -148,17 +148,8 @@ static stoker_status list_axes(bench *self, stoker_error *error) {
 
 /* ---- Measuring ---- */
 
-typedef struct streams {
-    stoker_model *model;
-    int count;
-    stoker_reply **replies;
-    int32_t *tokens;
-    bool quiet;
-    uint64_t random;
-} streams;
-
 /* Each stream has a context of its own, which is the same in every run, and then new tokens. */
-static stoker_status submit(streams *self, int stream, bench_test test, stoker_error *error) {
+static stoker_status submit(bench_streams *self, int stream, bench_test test, stoker_error *error) {
     const uint32_t vocabulary = (uint32_t)stoker_model_get_info(self->model)->vocabulary;
     const bool timed = test.prompt + test.generated > 0;
     const int count = test.depth + (timed ? MAX(test.prompt, 1) : 0);
@@ -181,8 +172,8 @@ static stoker_status submit(streams *self, int stream, bench_test test, stoker_e
     return stoker_submit(self->model, &request, &self->replies[stream], error);
 }
 
-static stoker_status await(const streams *self, int stream, bench_test test, stoker_usage *usage,
-                           stoker_error *error) {
+static stoker_status await(const bench_streams *self, int stream, bench_test test,
+                           stoker_usage *usage, stoker_error *error) {
     const bool timed = test.prompt + test.generated > 0;
     stoker_event event;
     do {
@@ -200,10 +191,8 @@ static stoker_status await(const streams *self, int stream, bench_test test, sto
     return STOKER_OK;
 }
 
-/* A test with no tokens of its own fills the contexts. Generation alone is timed from its first
- * token, so that it counts exactly `generated` steps. */
-static stoker_status run_streams(streams *self, bench_test test, double *seconds,
-                                 stoker_error *error) {
+stoker_status bench_run_streams(bench_streams *self, bench_test test, double *seconds,
+                                stoker_error *error) {
     const double start = clock_seconds();
     stoker_status status = STOKER_OK;
     for (int i = 0; i < self->count && status == STOKER_OK; i++)
@@ -226,7 +215,7 @@ static stoker_status run_streams(streams *self, bench_test test, double *seconds
 static stoker_status run_tests(bench *self, invocation *variant, stoker_model *model,
                                stoker_error *error) {
     const stoker_model_info *info = stoker_model_get_info(model);
-    streams all = {
+    bench_streams all = {
         .model = model,
         .count = info->parallel,
         .replies = ARENA_NEW(&variant->memory, stoker_reply *, info->parallel),
@@ -239,14 +228,14 @@ static stoker_status run_tests(bench *self, invocation *variant, stoker_model *m
     for (size_t t = 0; t < self->tests.count; t++) {
         const bench_test test = self->tests.items[t];
         if (test.depth)
-            TRY(run_streams(&all, (bench_test){.depth = test.depth}, seconds, error));
+            TRY(bench_run_streams(&all, (bench_test){.depth = test.depth}, seconds, error));
         const bench_test warm_up = {test.prompt, MIN(test.generated, WARM_UP_TOKENS), test.depth};
         if (!self->own->no_warm_up)
-            TRY(run_streams(&all, warm_up, seconds, error));
+            TRY(bench_run_streams(&all, warm_up, seconds, error));
         for (int i = 0; i < self->own->repetitions; i++) {
             if (!variant->quiet)
                 progress_show("measuring", (uint64_t)i, (uint64_t)self->own->repetitions);
-            TRY(run_streams(&all, test, &seconds[i], error));
+            TRY(bench_run_streams(&all, test, &seconds[i], error));
         }
         const char *path = variant->model_path ? variant->model_path : variant->repository;
         const bench_result result = {variant, path, info, test, seconds, self->own->repetitions};

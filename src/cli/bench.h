@@ -10,6 +10,20 @@ typedef struct bench_test {
     int prompt, generated, depth;
 } bench_test;
 
+typedef struct bench_streams {
+    stoker_model *model;
+    int count;
+    stoker_reply **replies; /* [count] */
+    int32_t *tokens;        /* room for a context */
+    bool quiet;
+    uint64_t random;
+} bench_streams;
+
+/* A test with no tokens of its own fills the contexts. Generation alone is timed from its first
+ * token, so that it counts exactly `generated` steps. */
+stoker_status bench_run_streams(bench_streams *self, bench_test test, double *seconds,
+                                stoker_error *error);
+
 typedef struct bench_result {
     const invocation *call;
     const char *path;

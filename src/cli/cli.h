@@ -57,7 +57,27 @@ typedef struct command {
 
 extern const command run_command, chat_command, serve_command, agent_command, bench_command,
     tokenize_command, perplexity_command, pull_command, quantize_command, inspect_command,
-    devices_command;
+    devices_command, doctor_command, manual_command, completions_command;
+
+/* ---- main.c ---- */
+
+extern const command *const commands[]; /* up to a NULL */
+
+enum { MAX_TABLES = 6 };
+
+typedef struct option_tables {
+    const option *tables[MAX_TABLES + 1];
+    const char *titles[MAX_TABLES];
+    size_t count;
+} option_tables;
+
+/* Its own options first, and then the shared ones that it uses. */
+option_tables tables_of(const command *chosen);
+
+/* ---- foreign.c ---- */
+
+/* What does the job of one of llama.cpp's options here, or NULL. */
+const char *foreign_option_advice(const char *name);
 
 /* ---- settings.c: the shared options ---- */
 
@@ -128,5 +148,7 @@ void progress_clear(void);
 /* Writes to standard output. On a terminal, control characters other than tab and newline are
  * made harmless. Returns false once writing has failed. */
 bool print_text(slice text);
-/* The same on standard error, where it is dim on a terminal. */
+/* Prints and frees a command's whole result. Returns the exit status. */
+int print_whole(buffer *text);
+/* Like print_text on standard error, where it is dim on a terminal. */
 void print_aside(slice text);

@@ -4,21 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const command *const commands[] = {
-    &run_command,      &chat_command,       &serve_command,    &agent_command,
-    &bench_command,    &perplexity_command, &tokenize_command, &pull_command,
-    &quantize_command, &inspect_command,    &devices_command,
+const command *const commands[] = {
+    &run_command,        &chat_command,     &serve_command,  &agent_command,       &bench_command,
+    &perplexity_command, &tokenize_command, &pull_command,   &quantize_command,    &inspect_command,
+    &devices_command,    &doctor_command,   &manual_command, &completions_command, NULL,
 };
 
-enum { MAX_TABLES = 6 };
-
-typedef struct option_tables {
-    const option *tables[MAX_TABLES + 1];
-    const char *titles[MAX_TABLES];
-    size_t count;
-} option_tables;
-
-static option_tables tables_of(const command *chosen) {
+option_tables tables_of(const command *chosen) {
     const struct {
         const option *table;
         const char *title;
@@ -46,8 +38,8 @@ static int print_overview(FILE *stream, int status) {
     fputs("stoker runs language models on this machine's CPU, GPU or NPU.\n\n"
           "Usage: stoker COMMAND [options]\n\nCommands:\n",
           stream);
-    for (size_t i = 0; i < COUNT_OF(commands); i++)
-        fprintf(stream, "  %-12s%s\n", commands[i]->name, commands[i]->summary);
+    for (size_t i = 0; commands[i]; i++)
+        fprintf(stream, "  %-13s%s\n", commands[i]->name, commands[i]->summary);
     fputs("\n`stoker COMMAND --help` gives a command's options and examples.\n", stream);
     return status;
 }
@@ -68,9 +60,26 @@ static int print_help(const command *chosen) {
         buffer_printf(&help, "  %.*s\n", length, line);
         line += length + (line[length] != '\0');
     }
-    print_text(buffer_slice(&help));
-    buffer_free(&help);
-    return EXIT_SUCCESS;
+    return print_whole(&help);
+}
+
+static const command *command_with(const char *name) {
+    for (const command *const *each = commands; *each; each++)
+        if (options_have(tables_of(*each).tables, slice_of(name)))
+            return *each;
+    return NULL;
+}
+
+static int refuse_arguments(invocation *call, const stoker_error *error) {
+    const slice unknown = call->arguments.unknown;
+    const char *name = unknown.size ? arena_copy(&call->memory, unknown.data, unknown.size) : NULL;
+    if (name && foreign_option_advice(name))
+        return print_usage_error(call, "%s is llama.cpp's; here, %s", name,
+                                 foreign_option_advice(name));
+    if (name && command_with(name))
+        return print_usage_error(call, "%s is an option of `stoker %s`, not of this command", name,
+                                 command_with(name)->name);
+    return print_usage_error(call, "%s", error->message);
 }
 
 static int run_invocation(invocation *call, int count, char **words) {
@@ -78,7 +87,7 @@ static int run_invocation(invocation *call, int count, char **words) {
     const option_tables found = tables_of(chosen);
     stoker_error error;
     if (arguments_parse(found.tables, count, words, &call->arguments, &error) != STOKER_OK)
-        return print_usage_error(call, "%s", error.message);
+        return refuse_arguments(call, &error);
     if (arguments_have(&call->arguments, &general_options[0]))
         return print_help(chosen);
     const string_list *operands = &call->arguments.operands;
@@ -128,7 +137,7 @@ static int dispatch(int count, char **words) {
 
     const char *name = strcmp(words[0], "--list-devices") == 0 ? "devices" : words[help];
     suggestion nearest = {0};
-    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+    for (size_t i = 0; commands[i]; i++) {
         if (strcmp(commands[i]->name, name) == 0)
             return help ? print_help(commands[i])
                         : run_command_line(commands[i], count - 1, words + 1);

@@ -6,8 +6,7 @@
 
 enum { HELP_COLUMN = 34, HELP_WIDTH = 100, MAX_NAME = 48 };
 
-/* Takes the next word off a text of words between separators. */
-static slice next_word(const char **rest, const char *separator) {
+slice next_word(const char **rest, const char *separator) {
     const slice word = {*rest, strcspn(*rest, separator)};
     *rest += word.size + (word.data[word.size] != '\0');
     return word;
@@ -27,6 +26,15 @@ static option_use find_option(const option *const *tables, slice name) {
             if (word_index(row->names, " ", name) >= 0)
                 return (option_use){*tables, row};
     return (option_use){0};
+}
+
+bool options_have(const option *const *tables, slice name) {
+    return find_option(tables, name).row != NULL;
+}
+
+bool option_is_shown(const option *const *tables, const option *row) {
+    const char *names = row->names;
+    return row->help && find_option(tables, next_word(&names, " ")).row == row;
 }
 
 /* The long spelling comes last. */
@@ -85,8 +93,10 @@ stoker_status arguments_parse(const option *const *tables, int count, char **wor
         }
         const slice name = {word, strcspn(word, "=")};
         option_use use = find_option(tables, name);
-        if (!use.row)
+        if (!use.row) {
+            parsed->unknown = name;
             return unknown_option(tables, name, error);
+        }
         if (word[name.size] == '=' && !use.row->value)
             return FAIL(error, STOKER_INVALID, "%.*s takes no value", SLICE_ARGS(name));
         if (word[name.size] == '=')
@@ -244,9 +254,7 @@ static void describe(const option *row, buffer *out) {
 }
 
 void options_describe(const option *const *tables, size_t index, buffer *out) {
-    for (const option *row = tables[index]; row->names; row++) {
-        const char *names = row->names;
-        if (row->help && find_option(tables, next_word(&names, " ")).row == row)
+    for (const option *row = tables[index]; row->names; row++)
+        if (option_is_shown(tables, row))
             describe(row, out);
-    }
 }

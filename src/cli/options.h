@@ -39,6 +39,7 @@ typedef struct option_use {
 typedef struct arguments {
     ARRAY(option_use) uses;
     string_list operands;
+    slice unknown; /* the name at which parsing failed, if no table has it */
 } arguments;
 
 /* Sorts words into uses of the tables, listed up to a NULL, and operands. The first table that has
@@ -55,6 +56,12 @@ stoker_status options_store(const option *table, const arguments *parsed, void *
                             stoker_error *error);
 /* Frees the lists in `target`. */
 void options_release(const option *table, void *target);
+
+bool options_have(const option *const *tables, slice name);
+/* Whether the row has help, and no earlier table hides it. */
+bool option_is_shown(const option *const *tables, const option *row);
+/* Takes the next word off a text of words between separators. */
+slice next_word(const char **rest, const char *separator);
 
 /* Appends the help of `tables[index]`, less the rows that an earlier table hides. */
 void options_describe(const option *const *tables, size_t index, buffer *out);

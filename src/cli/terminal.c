@@ -120,6 +120,16 @@ bool print_text(slice text) {
     return fflush(stdout) == 0 && !ferror(stdout);
 }
 
+int print_whole(buffer *text) {
+    const bool whole = !text->failed;
+    if (whole)
+        print_text(buffer_slice(text));
+    else
+        print_line("stoker: out of memory");
+    buffer_free(text);
+    return whole ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
 void print_aside(slice text) {
     const bool dim = console_is_terminal(stderr) && slice_trim(text).size;
     flockfile(stderr);

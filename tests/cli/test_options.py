@@ -22,7 +22,7 @@ def test_every_command_has_help_and_a_place_in_the_manual(stoker):
         text = call(stoker, command, "--help")[0]
         assert text == call(stoker, "help", command)[0]
         assert f"stoker {command}" in text.split("Examples:")[1]
-        if command in ("serve", "agent"):
+        if command in ("serve", "agent", "doctor"):
             continue  # they have pages of their own
         for names in re.findall(r"^  (-[\w-]+(?:, -[\w-]+)*)", text, re.MULTILINE):
             assert any(re.search(f"[` ]{n}[` ,]", manual) for n in names.split(", ")), names

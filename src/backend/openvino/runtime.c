@@ -21,14 +21,23 @@ static stoker_error open_error;
 static const struct {
     const char *variable, *pattern;
 } places[] = {
-    {"INTEL_OPENVINO_DIR", IN_ARCHIVE},  {"LD_LIBRARY_PATH", LIBRARY},
-    {"VIRTUAL_ENV", "/lib*" IN_WHEEL},   {"CONDA_PREFIX", "/lib" LIBRARY},
-    {"PATH", "/../lib*" IN_WHEEL},       {"PATH", "/../lib*" LIBRARY},
-    {"HOME", "/.local/lib" IN_WHEEL},    {"HOME", "/intel/openvino*" IN_ARCHIVE},
-    {"HOME", "/*conda*/lib" LIBRARY},    {"HOME", "/miniforge*/lib" LIBRARY},
-    {"HOME", "/micromamba/lib" LIBRARY}, {NULL, "/opt/intel/openvino*" IN_ARCHIVE},
-    {NULL, "/usr/local/lib*" IN_WHEEL},  {NULL, "/usr/local/lib*" LIBRARY},
-    {NULL, "/usr/lib*" LIBRARY},         {NULL, "/usr/lib/*-linux-gnu" LIBRARY},
+    {"INTEL_OPENVINO_DIR", IN_ARCHIVE},
+    {"LD_LIBRARY_PATH", LIBRARY},
+    {"VIRTUAL_ENV", "/lib*" IN_WHEEL},
+    {"CONDA_PREFIX", "/lib" LIBRARY},
+    {"PATH", "/../lib*" IN_WHEEL},
+    {"PATH", "/../lib*" LIBRARY},
+    {"HOME", "/.local/share/openvino/lib*" IN_WHEEL}, /* where the doctor advises to put it */
+    {"HOME", "/.local/lib" IN_WHEEL},
+    {"HOME", "/intel/openvino*" IN_ARCHIVE},
+    {"HOME", "/*conda*/lib" LIBRARY},
+    {"HOME", "/miniforge*/lib" LIBRARY},
+    {"HOME", "/micromamba/lib" LIBRARY},
+    {NULL, "/opt/intel/openvino*" IN_ARCHIVE},
+    {NULL, "/usr/local/lib*" IN_WHEEL},
+    {NULL, "/usr/local/lib*" LIBRARY},
+    {NULL, "/usr/lib*" LIBRARY},
+    {NULL, "/usr/lib/*-linux-gnu" LIBRARY},
 };
 
 static bool list_candidates(arena *owner, path_list *paths) {

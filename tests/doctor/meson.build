@@ -1,0 +1,1 @@
+unit_tests += {'doctor': files('doctor_test.c', '../../src/cli/doctor_advice.c')}
