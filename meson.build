@@ -68,6 +68,7 @@ if program_sources.length() > 0
     dependencies: [core_dep, program_deps],
     install: true,
   )
+  subdir('packaging')
 endif
 
 subdir('bench')

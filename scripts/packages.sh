@@ -26,7 +26,6 @@ check  chromium                 chromium                  chromium
 check  mandoc                   -                         mandoc
 check  zsh                      zsh                       zsh
 check  fish                     fish                      fish
-check  dpkg-dev                 -                         -
 check  libcmocka-dev            cmocka                    libcmocka-devel
 check  python3-venv             python                    python3
 check  -                        -                         libasan
@@ -34,6 +33,7 @@ check  -                        -                         libubsan
 x86    qemu-user                qemu-user                 qemu-user
 x86    gcc-aarch64-linux-gnu    aarch64-linux-gnu-gcc     gcc-aarch64-linux-gnu
 x86    libc6-dev-arm64-cross    aarch64-linux-gnu-glibc   -
+deb    dpkg-dev                 -                         -
 npm    npm                      npm                       npm
 '
 
