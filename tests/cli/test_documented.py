@@ -49,7 +49,7 @@ def prepare(folder, model, arguments):
         for name in word.split(",") if is_source else []:
             if name.endswith(".gguf"):
                 shutil.copy(model, folder / name)
-        if word.endswith(".txt"):
+        if word.endswith(".txt") or (before == "-f" and word != "-"):
             (folder / word).write_text("Some words to read. " * 60)
 
 
