@@ -27,6 +27,7 @@ check  mandoc                   -                         mandoc
 check  zsh                      zsh                       zsh
 check  fish                     fish                      fish
 check  libcmocka-dev            cmocka                    libcmocka-devel
+check  ocl-icd-libopencl1       ocl-icd                   ocl-icd
 check  python3-venv             python                    python3
 check  -                        -                         libasan
 check  -                        -                         libubsan

@@ -5,3 +5,4 @@ shared_module(
   dependencies: dependency('dl'),
   override_options: ['b_sanitize=none'],
 )
+shared_module('openvino_c', 'old_runtime.c')

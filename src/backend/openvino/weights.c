@@ -265,7 +265,8 @@ stoker_status blob_measure_loss(const weight_blob *self, double *loss, stoker_er
         const packed_matrix *packed = &self->matrices.items[i];
         const size_t rows = row_count(packed->source), stride = DIV_UP(rows, SAMPLED_ROWS);
         const int columns = packed->source->columns;
-        for (size_t row = 0; packed->format.requantized && row < rows; row += stride) {
+        const bool counts = packed->format.requantized && packed->format.codes == ELEMENT_I4;
+        for (size_t row = 0; counts && row < rows; row += stride) {
             type_decode(packed->source->source->type, matrix_row(packed->source, (int64_t)row),
                         scratch->weights, (size_t)columns);
             uint16_t scale;

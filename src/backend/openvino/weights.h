@@ -54,5 +54,5 @@ void blob_free(weight_blob *self);
 stoker_status blob_fill(const weight_blob *self, uint8_t *bytes, int threads,
                         const stoker_observer *observer, stoker_error *error);
 
-/* The RMS error of the requantized matrices, relative to their weights, on a sample of rows. */
+/* The RMS error of the matrices rounded to int4, relative to their weights, on a sample of rows. */
 stoker_status blob_measure_loss(const weight_blob *self, double *loss, stoker_error *error);
