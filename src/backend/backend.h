@@ -59,7 +59,8 @@ typedef struct backend_footprint {
     bool commits_lazily;  /* pages and states cost nothing until they are first used */
     const char *key_type, *value_type;
     int threads;
-    int default_context;        /* if not 0, the most to take unless the user asks for more */
+    int default_context; /* if not 0, the most to take unless the user asks for more */
+    int chunk_rows;      /* if not 0, a prompt chunk takes as long as the next multiple of this */
     uint64_t saved[SLOT_KINDS]; /* what `save` writes; 0 for a kind that the graph does not use */
     /* Saved bytes only go back to the same build, model, options, device and KV types. This is a
      * hash of anything else that their meaning depends on, or 0. */

@@ -31,7 +31,8 @@ pace pace_estimate(const engine_plan *plan) {
     const double speed = plan->target.kind == DEVICE_CPU        ? 1e11 * threads
                          : plan->target.kind == DEVICE_SOFTWARE ? 5e9
                                                                 : 3e12;
-    return (pace){position_products / row_products, row_products / speed};
+    return (pace){position_products / row_products, row_products / speed,
+                  .chunk_rows = plan->footprint.chunk_rows};
 }
 
 double pace_work(const pace *self, int position, int rows) {
@@ -46,6 +47,12 @@ double pace_allowance(const pace *self, bool has_replies) {
 int pace_chunk(const pace *self, int position, int wanted, double allowance) {
     if (pace_work(self, position, wanted) <= allowance)
         return wanted;
+    if (self->chunk_rows) {
+        int rows = self->chunk_rows;
+        while (pace_work(self, position, rows + self->chunk_rows) <= allowance)
+            rows += self->chunk_rows;
+        return MIN(rows, wanted);
+    }
     /* Chunks end on the same few boundaries however long the steps take. */
     int end = position / LEAST_CHUNK * LEAST_CHUNK + LEAST_CHUNK;
     while (pace_work(self, position, end + LEAST_CHUNK - position) <= allowance)

@@ -8,6 +8,7 @@ typedef struct pace {
     double depth_work;    /* what each earlier position adds to a row, whose own work is 1 */
     double work_seconds;  /* for one unit of work */
     double reply_seconds; /* for a step that has only replies */
+    int chunk_rows;       /* as in backend_footprint */
 } pace;
 
 pace pace_estimate(const engine_plan *plan);

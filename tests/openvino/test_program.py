@@ -85,7 +85,7 @@ def test_missing_and_old_runtimes(build, stoker, tiny_gguf, tmp_path):
     program = shutil.copy(stoker, tmp_path)
     bare = {key: text for key, text in os.environ.items() if key.endswith(("_OPTIONS", "_HOME"))}
     listed = subprocess.run([program, "devices", "--json"], capture_output=True, env=bare).stdout
-    if any(found["name"].startswith("openvino") for found in json.loads(listed)):
+    if any(found["name"] == "openvino:cpu" for found in json.loads(listed)):
         pytest.skip("OpenVINO is installed for the whole system")
     missing = run(program, tiny_gguf("llama"), *CPU, env=bare)
     assert re.search("not installed.*pip install openvino", missing.stderr)

@@ -21,6 +21,7 @@ void footprint_add(backend_footprint *total, const backend_footprint *own) {
         total->page[pool] += own->page[pool];
     total->commits_lazily &= own->commits_lazily;
     total->threads = MAX(total->threads, own->threads);
+    total->chunk_rows = MAX(total->chunk_rows, own->chunk_rows);
     if (own->default_context &&
         (!total->default_context || own->default_context < total->default_context))
         total->default_context = own->default_context;

@@ -105,8 +105,10 @@ void disk_cache_seal(arena *owner, const cache_entry *entry, const stoker_observ
         path ? describe(owner, entry->folder, &seal, &error) : FAIL_MEMORY(&error);
     if (status == STOKER_OK)
         status = file_write(path, FILE_REPLACE | FILE_PRIVATE, buffer_slice(&seal), &error);
-    if (status != STOKER_OK)
+    if (status != STOKER_OK) {
         report(observer, STOKER_LOG_WARNING, "the compiled model is not cached: %s", error.message);
+        path_remove(entry->folder);
+    }
     buffer_free(&seal);
     evict(owner, entry->folder);
 }

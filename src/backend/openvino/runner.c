@@ -223,6 +223,8 @@ static backend_footprint footprint_of(const openvino_runner *self, const device 
         .value_type = chosen->cache_type,
         .threads = chosen->threads,
         .default_context = chosen->fixed_shapes ? NPU_DEFAULT_CONTEXT : 0,
+        .chunk_rows = self->compiled.rungs[0].many_rows.options.rows,
+        .saved_form = (uint64_t)chosen->translation.requantize_group,
         .saved = {self->cache.page_bytes[POOL_FULL], self->cache.page_bytes[POOL_WINDOW],
                   sizeof(float) * model->state_floats},
     };
