@@ -296,7 +296,7 @@ static void merge_tile(void *context, size_t index, int worker) {
 }
 
 static void add_tiles(attention_job *job, const step_sequence *sequence) {
-    /* After the last attention only the rows that need logits are read. */
+    /* After the last attention that fills a cache, only the rows that need logits are read. */
     const int skipped =
         job->run->plan->only_outputs ? sequence->row_count - sequence->output_count : 0;
     for (int kv_head = 0; kv_head < job->cache->kv_heads; kv_head++)

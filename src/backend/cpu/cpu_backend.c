@@ -1,22 +1,11 @@
-/* The CPU as a back end: planning a graph's memory, and stepping through its nodes. */
+/* The CPU as a back end: its options, and planning a graph's memory. */
 #include "backend/cpu/runner.h"
 #include "backend/host_slots.h"
 #include "base/machine.h"
-#include "graph/cut.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
-
-static const node_kind *const node_kinds[] = {
-    [OP_EMBED] = &cpu_rowwise,       [OP_NORM] = &cpu_rowwise,
-    [OP_PROJECT] = &cpu_project,     [OP_HEAD_PROJECT] = &cpu_head_project,
-    [OP_ATTENTION] = &cpu_attention, [OP_EXPERTS] = &cpu_experts,
-    [OP_GATE] = &cpu_rowwise,        [OP_COMBINE] = &cpu_rowwise,
-    [OP_CONVOLVE] = &cpu_convolve,   [OP_DELTA] = &cpu_delta,
-    [OP_RECEIVE] = &cpu_rowwise,     [OP_SEND] = &cpu_rowwise,
-    [OP_SELECT] = &cpu_rowwise,
-};
 
 static stoker_status probe(const backend_options *options, device_list *devices,
                            stoker_error *error) {
@@ -59,18 +48,13 @@ static const char *cache_type_name(const cpu_runner *self, bool of_keys) {
     return seen == 8 ? "i8" : seen == (8 | 16) ? "i8+i16" : "i16";
 }
 
-static node_run run_of(cpu_runner *self, size_t index, int rows, int outputs) {
-    const node *current = &self->model->nodes.items[index];
-    return (node_run){self, &self->kernels, current, &self->nodes[index],
-                      current->output_rows_only ? outputs : rows};
-}
-
 /* Lays out everything that a step works in, or only measures it while `self->work` is NULL. */
 static void carve_work(cpu_runner *self) {
     const size_t rows = (size_t)self->limits.rows;
     carver area = {self->work};
     self->private = carve(&area, (size_t)self->threads * self->private_bytes);
     self->places = CARVE(&area, row_place, rows);
+    self->output_sequences = CARVE(&area, step_sequence, self->limits.sequences);
     for (int i = 0; i < self->turn_table_count; i++)
         self->turn_tables[i].rows =
             CARVE(&area, float, rows * 2 * self->turn_tables[i].form->pairs);
@@ -86,20 +70,6 @@ static void carve_cache(cpu_runner *self) {
     for (page_pool pool = 0; pool < POOL_COUNT; pool++)
         self->pages[pool] = carve(&area, (size_t)self->limits.pages[pool] * self->page_bytes[pool]);
     self->cache_bytes = area.used;
-}
-
-static void measure_scratch(cpu_runner *self) {
-    const graph *model = self->model;
-    for (size_t i = 0; i < model->nodes.count; i++) {
-        const node_run run = run_of(self, i, self->limits.rows, self->limits.outputs);
-        carver shared = {0}, private = {0};
-        if (node_kinds[run.node->kind]->measure)
-            node_kinds[run.node->kind]->measure(&run, &shared, &private);
-        self->shared_bytes = MAX(self->shared_bytes, shared.used);
-        self->private_bytes = MAX(self->private_bytes, private.used);
-        self->nodes[i].only_outputs = i + 1 < model->nodes.count && run.node[1].output_rows_only;
-    }
-    carve_work(self);
 }
 
 /* Decides everything, and takes no large memory. Weights that may stay in the file are resident as
@@ -123,8 +93,10 @@ static stoker_status plan(const graph *model, const backend_options *options, ui
         return FAIL_MEMORY(error);
     cpu_plan_caches(self, key_bits, value_bits);
     cpu_plan_weights(self, room);
+    cpu_plan_readers(self);
     cpu_plan_handovers(self);
-    measure_scratch(self);
+    cpu_plan_nodes(self);
+    carve_work(self);
     return STOKER_OK;
 }
 
@@ -216,25 +188,7 @@ static stoker_status run(runner *loaded, const step *rows, step_result *result,
                          stoker_error *error) {
     (void)error;
     cpu_runner *self = loaded;
-    const graph *model = self->model;
-    self->rows = rows;
-    for (const step_sequence *s = rows->sequences; s < rows->sequences + rows->sequence_count; s++)
-        for (int i = 0; i < s->row_count; i++)
-            self->places[s->first_row + i] = (row_place){s, s->position + i};
-    bool has_turns = false;
-    for (size_t i = (size_t)rows->first_node; i < (size_t)step_end_node(rows, model); i++) {
-        node_run current = run_of(self, i, rows->row_count, rows->output_count);
-        if (current.rows == 0)
-            break;
-        if (current.node->kind == OP_ATTENTION && !has_turns) {
-            cpu_fill_turn_tables(self);
-            has_turns = true;
-        }
-        current.y = i + 1 == model->nodes.count
-                        ? self->logits
-                        : self->values + current.node->arena_offset * (size_t)self->limits.rows;
-        node_kinds[current.node->kind]->run(&current);
-    }
+    cpu_run_step(self, rows);
     *result = (step_result){.logits = self->logits};
     return STOKER_OK;
 }

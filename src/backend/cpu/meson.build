@@ -6,6 +6,7 @@ library_sources += files(
   'isa.c',
   'key_balance.c',
   'plain_cache.c',
+  'nodes.c',
   'product.c',
   'project.c',
   'ranges.c',

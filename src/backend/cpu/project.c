@@ -62,16 +62,6 @@ static void project_panels(void *context, size_t first, size_t end, int worker) 
  * The widest value of a layer is read only by the projection that follows. Rounding each block
  * while it is in the cache saves writing it to memory as floats, and reading it back. */
 
-static bool is_read_after(const graph *model, size_t source, size_t last_reader) {
-    for (size_t i = last_reader + 1; i < model->nodes.count; i++) {
-        const value *inputs[MAX_NODE_INPUTS];
-        for (int j = node_inputs(&model->nodes.items[i], inputs); j--;)
-            if (inputs[j]->node == (int)source)
-                return true;
-    }
-    return false;
-}
-
 void cpu_plan_handovers(cpu_runner *self) {
     const graph *model = self->model;
     for (size_t i = 0; i + 1 < model->nodes.count; i++) {
@@ -84,7 +74,7 @@ void cpu_plan_handovers(cpu_runner *self) {
             down->project.x.width == gate->width &&
             !(down->project.residual.width && down->project.residual.node == (int)i) &&
             self->nodes[i + 1].matrices[0].form.number == NUMBER_INT8 &&
-            !is_read_after(model, i, i + 1);
+            self->nodes[i].last_reader == i + 1;
     }
 }
 

@@ -18,6 +18,7 @@ typedef struct packed_matrix {
 typedef struct node_plan {
     packed_matrix matrices[MAX_NODE_MATRICES];
     int matrix_count;
+    size_t last_reader;
     bool stays_in_file;
     bool may_hand_on;  /* a gated projection that can leave its result rounded for the next node */
     bool only_outputs; /* only the rows that need logits are read from its result */
@@ -53,6 +54,7 @@ typedef struct cpu_runner {
     thread_pool *pool;
 
     node_plan *nodes;
+    size_t first_narrowed; /* from this node on, only the rows that need logits matter */
     cache_plan *caches;
     turn_table *turn_tables;
     int turn_table_count;
@@ -71,6 +73,7 @@ typedef struct cpu_runner {
     /* The step in progress. */
     const step *rows;
     row_place *places;
+    step_sequence *output_sequences;
 } cpu_runner;
 
 /* One node on the rows of a step. */
@@ -139,6 +142,11 @@ typedef struct node_kind {
 
 extern const node_kind cpu_project, cpu_head_project, cpu_experts, cpu_attention, cpu_convolve,
     cpu_delta, cpu_rowwise;
+
+/* nodes.c. Planning the nodes measures their scratch, so it comes last. */
+void cpu_plan_readers(cpu_runner *self);
+void cpu_plan_nodes(cpu_runner *self);
+void cpu_run_step(cpu_runner *self, const step *rows);
 
 /* weights.c. `room` is what resident weights may take; experts beyond it stay in the file. */
 void cpu_plan_weights(cpu_runner *self, uint64_t room);
