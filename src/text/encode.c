@@ -179,9 +179,16 @@ static void encode_word(void *user, slice word) {
                               memory_order_relaxed);
 }
 
+static bool needs_space(const tokenizer *vocabulary, slice text, bool is_first) {
+    if (!vocabulary->adds_space || vocabulary->space_rule == SPACE_BEFORE_EACH)
+        return vocabulary->adds_space;
+    return text.data[0] != ' ' && !slice_starts_with(text, SPACE_MARK) &&
+           (is_first || vocabulary->space_rule == SPACE_BEFORE_EACH_WITHOUT);
+}
+
 /* SentencePiece has no words. But no merge crosses between two bytes that no token holds side by
  * side, so cutting there changes nothing, and gives short pieces that repeat. */
-static void encode_characters(encoder *self, slice text) {
+static void encode_characters(encoder *self, slice text, bool is_first) {
     buffer *spaced = &self->spaced;
     buffer_truncate(spaced, 0);
     char *bytes = buffer_extend(spaced, text.size + 1);
@@ -190,7 +197,7 @@ static void encode_characters(encoder *self, slice text) {
         return;
     }
     size_t size = 0, begin = 0;
-    if (self->vocabulary->adds_space)
+    if (needs_space(self->vocabulary, text, is_first))
         bytes[size++] = ' ';
     size += unmark_spaces(bytes + size, text);
     for (size_t i = 1; i <= size; i++) {
@@ -236,7 +243,7 @@ static void compose(buffer *out, slice text) {
     buffer_append_slice(out, slice_range(text, done, text.size));
 }
 
-static stoker_status encode_plain(encoder *self, slice text, stoker_error *error) {
+static stoker_status encode_plain(encoder *self, slice text, bool is_first, stoker_error *error) {
     if (text.size == 0)
         return STOKER_OK;
     if (self->vocabulary->composes) {
@@ -248,13 +255,8 @@ static stoker_status encode_plain(encoder *self, slice text, stoker_error *error
     }
     if (self->vocabulary->splitter)
         return splitter_run(self->vocabulary->splitter, text, encode_word, self, error);
-    encode_characters(self, text);
+    encode_characters(self, text, is_first);
     return STOKER_OK;
-}
-
-static bool strips_after(const tokenizer *vocabulary, int32_t token) {
-    return vocabulary->strips_after_markers && vocabulary->tokens[token].is_marker &&
-           token != vocabulary->info.bos && token != vocabulary->info.eos;
 }
 
 static stoker_status encode_text(encoder *self, slice text, bool controls,
@@ -279,15 +281,18 @@ static stoker_status encode_text(encoder *self, slice text, bool controls,
             at++;
             continue;
         }
-        TRY(encode_plain(self, slice_range(text, done, at), error));
+        const token_entry *token = &vocabulary->tokens[added->token];
+        size_t end = at;
+        while (token->strips_before && end > done && isspace((uint8_t)text.data[end - 1]))
+            end--;
+        TRY(encode_plain(self, slice_range(text, done, end), done == 0, error));
         emit(self, added->token);
         at += added->text.size;
-        if (strips_after(vocabulary, added->token))
-            while (at < text.size && isspace((uint8_t)text.data[at]))
-                at++;
+        while (token->strips_after && at < text.size && isspace((uint8_t)text.data[at]))
+            at++;
         done = at;
     }
-    return encode_plain(self, slice_range(text, done, text.size), error);
+    return encode_plain(self, slice_range(text, done, text.size), done == 0, error);
 }
 
 stoker_status tokenizer_encode(const tokenizer *self, slice text, unsigned flags,

@@ -14,6 +14,7 @@ typedef struct importer {
     split_rule split;
     size_t pattern_count;
     bool byte_level, marks_spaces, adds_space, composes;
+    space_rule space_rule;
 
     slice *tokens;
     int32_t *types;
@@ -70,8 +71,13 @@ static stoker_status read_pre_tokenizer(importer *self, const json *step, stoker
         pattern = json_bool(json_get(step, "individual_digits"), false) ? "\\p{N}" : "\\p{N}+";
     } else if (member_is(step, "type", "Metaspace")) {
         self->marks_spaces = true;
-        self->adds_space |= !member_is(step, "prepend_scheme", "never") &&
-                            json_bool(json_get(step, "add_prefix_space"), true);
+        if (!self->adds_space && !member_is(step, "prepend_scheme", "never") &&
+            json_bool(json_get(step, "add_prefix_space"), true)) {
+            self->adds_space = true;
+            self->space_rule = member_is(step, "prepend_scheme", "first")
+                                   ? SPACE_BEFORE_TEXT_WITHOUT
+                                   : SPACE_BEFORE_EACH_WITHOUT;
+        }
     } else if (member_is(step, "type", "Split") && regex &&
                (member_is(step, "behavior", "Isolated") ||
                 (member_is(step, "behavior", "Removed") &&
@@ -153,6 +159,20 @@ static stoker_status read_tokens(importer *self, int64_t vocabulary, stoker_erro
     return memory->failed ? FAIL_MEMORY(error) : STOKER_OK;
 }
 
+/* Lists the added tokens that have the option `flag`, if there are any. */
+static void write_flagged(importer *self, const char *flag, const char *key) {
+    const json *added = json_get(self->tokenizer, "added_tokens");
+    int32_t *ids = ARENA_NEW(&self->file->memory, int32_t, json_count(added));
+    size_t count = 0;
+    JSON_EACH (token, ids ? added : NULL) {
+        const int64_t id = json_integer(json_get(token, "id"), -1);
+        if (id >= 0 && (size_t)id < self->count && json_bool(json_get(token, flag), false))
+            ids[count++] = (int32_t)id;
+    }
+    if (count > 0)
+        meta_set_array(self->file, key, META_I32, ids, count);
+}
+
 /* A merge is "left right" in older files and ["left", "right"] in newer ones. */
 static slice join_merge(arena *owner, const json *merge, slice separator) {
     slice left = json_slice(json_at(merge, 0)), right = json_slice(json_at(merge, 1));
@@ -212,6 +232,8 @@ static stoker_status read_model(importer *self, int64_t vocabulary, stoker_error
         return FAIL(error, STOKER_UNSUPPORTED,
                     "the tokenizer is neither byte-level BPE nor SentencePiece");
     TRY(read_tokens(self, vocabulary, error));
+    write_flagged(self, "lstrip", KEY_STRIPS_BEFORE);
+    write_flagged(self, "rstrip", KEY_STRIPS_AFTER);
 
     const char *kind = self->byte_level ? "gpt2" : self->adds_space ? "llama" : "gemma4";
     meta_set_string(self->file, KEY("model"), slice_of(kind));
@@ -224,6 +246,8 @@ static stoker_status read_model(importer *self, int64_t vocabulary, stoker_error
             meta_set_bool(self->file, KEY_WHOLE_WORDS, self->split.whole_words);
     } else {
         meta_set_bool(self->file, KEY("add_space_prefix"), self->adds_space);
+        if (self->space_rule != SPACE_BEFORE_EACH)
+            meta_set_u32(self->file, KEY_SPACE_RULE, self->space_rule);
     }
     if (self->adds_space && !self->byte_level)
         write_scores(self, merges);

@@ -95,6 +95,10 @@ static stoker_status find_strings(const model_file *file, const char *key, const
     return STOKER_OK;
 }
 
+static bool has_architecture(const model_file *file, const char *name) {
+    return strcmp(meta_string(file, "general.architecture", ""), name) == 0;
+}
+
 static stoker_status choose_model(tokenizer *self, const model_file *file, bool *has_merges,
                                   stoker_error *error) {
     const char *model = meta_string(file, KEY("model"), NULL);
@@ -125,12 +129,11 @@ static stoker_status choose_model(tokenizer *self, const model_file *file, bool 
     *has_merges = !sentencepiece;
     self->adds_space = sentencepiece && meta_integer(file, KEY("add_space_prefix"), true);
     self->composes = meta_integer(file, KEY("normalizer.nfc"), false);
-    /* Phi-3's markers swallow the white space after them, and GGUF has no key for that. */
-    self->strips_after_markers =
-        sentencepiece && strcmp(meta_string(file, "general.architecture", ""), "phi3") == 0;
+    self->space_rule = (space_rule)CLAMP(meta_integer(file, KEY_SPACE_RULE, SPACE_BEFORE_EACH),
+                                         SPACE_BEFORE_EACH, SPACE_BEFORE_TEXT_WITHOUT);
     /* Early Gemma 4 files deny the BOS that the model needs. */
     self->info.adds_bos =
-        strcmp(model, "gemma4") == 0 || meta_integer(file, KEY("add_bos_token"), adds_bos);
+        has_architecture(file, "gemma4") || meta_integer(file, KEY("add_bos_token"), adds_bos);
     self->info.adds_eos = meta_integer(file, KEY("add_eos_token"), false);
     return STOKER_OK;
 }
@@ -367,13 +370,33 @@ static stoker_status find_roles(tokenizer *self, const model_file *file, stoker_
     return STOKER_OK;
 }
 
+static void find_stripping_tokens(tokenizer *self, const model_file *file) {
+    const meta_entry *before = meta_find(file, KEY_STRIPS_BEFORE);
+    const meta_entry *after = meta_find(file, KEY_STRIPS_AFTER);
+    int64_t token;
+    for (size_t i = 0; meta_integer_at(before, i, &token); i++)
+        if (checked_token(self, token) >= 0)
+            self->tokens[token].strips_before = true;
+    for (size_t i = 0; meta_integer_at(after, i, &token); i++)
+        if (checked_token(self, token) >= 0)
+            self->tokens[token].strips_after = true;
+    /* Phi-3's markers strip, and other converters have no key for that. */
+    if (after || self->merges || !has_architecture(file, "phi3"))
+        return;
+    for (int32_t id = 0; id < self->info.size; id++)
+        self->tokens[id].strips_after =
+            self->tokens[id].is_marker && id != self->info.bos && id != self->info.eos;
+}
+
 static stoker_status load(tokenizer *self, const model_file *file, stoker_error *error) {
     bool has_merges;
     TRY(choose_model(self, file, &has_merges, error));
     TRY(read_tokens(self, file, error));
     TRY(index_tokens(self, error));
     TRY(has_merges ? read_merges(self, file, error) : read_scores(self, file, error));
-    return find_roles(self, file, error);
+    TRY(find_roles(self, file, error));
+    find_stripping_tokens(self, file);
+    return STOKER_OK;
 }
 
 stoker_status tokenizer_create(const model_file *file, tokenizer **created, stoker_error *error) {
@@ -471,7 +494,7 @@ void tokenizer_decode(const tokenizer *self, const int32_t *tokens, size_t count
         const bool is_added = type != TOKEN_NORMAL && type != TOKEN_BYTE;
         if (self->adds_space && starts_stretch && !is_added && piece.data[0] == ' ')
             piece = slice_range(piece, 1, piece.size);
-        starts_stretch = is_added;
+        starts_stretch = is_added && (i == 0 || self->space_rule != SPACE_BEFORE_TEXT_WITHOUT);
         buffer_append_slice(text, piece);
     }
 }

@@ -16,6 +16,16 @@
 /* Keys of our own, for what a tokenizer.json says and GGUF's keys cannot. */
 #define KEY_WHOLE_WORDS "tokenizer.stoker.whole_words"
 #define KEY_END_TOKENS "tokenizer.stoker.end_token_ids"
+#define KEY_STRIPS_BEFORE "tokenizer.stoker.strips_before_token_ids"
+#define KEY_STRIPS_AFTER "tokenizer.stoker.strips_after_token_ids"
+#define KEY_SPACE_RULE "tokenizer.stoker.space_rule"
+
+/* Which stretches of text between added tokens SentencePiece puts a space in front of. */
+typedef enum space_rule {
+    SPACE_BEFORE_EACH,
+    SPACE_BEFORE_EACH_WITHOUT, /* unless it starts with one */
+    SPACE_BEFORE_TEXT_WITHOUT, /* likewise, and only at the very start */
+} space_rule;
 
 enum {
     PACKED_TOKEN_BITS = 21,
@@ -38,7 +48,8 @@ typedef struct token_entry {
     uint32_t first_merge;  /* 1 + the rank of a merge that gives this token, or 0 */
     uint8_t type;
     bool is_marker, is_end;
-    bool is_indexed; /* a normal token, and the first with its text */
+    bool strips_before, strips_after; /* white space beside it is dropped */
+    bool is_indexed;                  /* a normal token, and the first with its text */
 } token_entry;
 
 /* Merges are indexed by rank, and chained by the token that they give. */
@@ -84,7 +95,8 @@ struct tokenizer {
     /* Without a splitter: whether any token has the second byte right after the first. */
     bool (*adjacent)[256];
 
-    bool whole_words, adds_space, composes, strips_after_markers;
+    bool whole_words, adds_space, composes;
+    space_rule space_rule; /* if `adds_space` */
 };
 
 static inline slice token_text(const tokenizer *self, int32_t token) {

@@ -7,7 +7,16 @@ import random
 
 import pytest
 from line_tool import LineTool, ToolError
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 ADD_SPECIAL, PARSE_SPECIAL = 1, 2
 VOCABULARIES = [
@@ -167,6 +176,12 @@ def test_bos_is_added_once(driver, open_vocabulary):
     assert bos not in driver.encode("<|begin_of_text|>")
 
 
+def test_phi_3_markers_strip_white_space(driver, open_vocabulary):
+    open_vocabulary("phi-3")
+    stripped = driver.encode("<|user|>Hi", PARSE_SPECIAL)
+    assert driver.encode("<|user|>\n Hi", PARSE_SPECIAL) == stripped
+
+
 def test_roles_are_found_by_spelling(open_vocabulary):
     assert open_vocabulary("llama-bpe")["ends"] == [128001, 128009]
     assert open_vocabulary("starcoder")["fim"] == [1, 3, 2]
@@ -214,9 +229,7 @@ def test_imported_splits(driver, tmp_path, name):
     assert_agrees(driver, reference, [*random_texts(2, 300), "<|start|>a <think>\t\t\tb<|stop|>"])
 
 
-@pytest.mark.parametrize("model", ["llama", "gemma4"])
-def test_imported_sentencepiece(driver, tmp_path, model):
-    steps = [normalizers.Prepend("▁")] if model == "llama" else []
+def train_sentencepiece(steps):
     reference = Tokenizer(models.BPE())
     reference.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
     trainer = trainers.BpeTrainer(vocab_size=600, limit_alphabet=50, show_progress=False)
@@ -228,11 +241,41 @@ def test_imported_sentencepiece(driver, tmp_path, model):
     description["model"]["byte_fallback"] = True
     reference = Tokenizer.from_str(json.dumps(description))
     reference.add_special_tokens(["<s>"])
+    return reference
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma4"])
+def test_imported_sentencepiece(driver, tmp_path, model):
+    reference = train_sentencepiece([normalizers.Prepend("▁")] if model == "llama" else [])
     reference.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", reference.token_to_id("<s>"))]
     )
     assert import_reference(driver, reference, tmp_path)["model"] == model
     assert_agrees(driver, reference, random_texts(2, 300))
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+def test_imported_metaspace(driver, tmp_path, scheme):
+    reference = train_sentencepiece([])
+    reference.normalizer = None
+    reference.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    reference.add_special_tokens(["[INST]"])
+    reference.post_processor = None
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>"}))
+    import_reference(driver, reference, tmp_path)
+    texts = ["<s>[INST] the[INST]the", " the", "the<s>the", "▁the", *random_texts(2, 50)]
+    assert_agrees(driver, reference, texts)
+
+
+def test_imported_markers_strip_white_space(driver, tmp_path):
+    reference = train_byte_level([pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    sides = {"<|left|>": (True, False), "<|right|>": (False, True), "<|both|>": (True, True)}
+    reference.add_special_tokens(
+        [AddedToken(text, lstrip=left, rstrip=right) for text, (left, right) in sides.items()]
+    )
+    import_reference(driver, reference, tmp_path)
+    markers = [*sides, "<|stop|>"]
+    assert_agrees(driver, reference, [f"a \n{a}\n b {b} " for a in markers for b in markers])
 
 
 def test_import_reads_the_companions(driver, tmp_path):
