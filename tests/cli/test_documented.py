@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 
+import pytest
 from cli.commands import call
 from conftest import ROOT
 from scripted_model import write_scripted_model
@@ -53,6 +54,7 @@ def prepare(folder, model, arguments):
             (folder / word).write_text("Some words to read. " * 60)
 
 
+@pytest.mark.unsanitized
 def test_every_documented_command_parses_and_those_that_can_run_succeed(stoker, tmp_path):
     model = write_scripted_model(tmp_path / "model.gguf", "yes", context=32768)
     ran = set()
@@ -61,7 +63,7 @@ def test_every_documented_command_parses_and_those_that_can_run_succeed(stoker, 
         for line in lines:
             arguments = [word.replace("~", str(folder)) for word in arguments_of(line)]
             call(stoker, *arguments, "--help")
-            if CANNOT_RUN.search(line) or line in ran:
+            if not arguments or CANNOT_RUN.search(line) or line in ran:
                 continue
             ran.add(line)
             prepare(folder, model, arguments)
