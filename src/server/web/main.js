@@ -81,7 +81,7 @@ function showProgress({ chat, reply }) {
 }
 
 /**
- * If the server refuses, the chat is left as it was.
+ * If the server refuses, or a retry gives no answer, the chat is left as it was.
  * @param {string} question
  * @param {Turn} [replaced]
  */
@@ -101,11 +101,13 @@ async function ask(question, replaced) {
     });
     announcer.textContent = exchange.reply.note || exchange.reply.content;
   } catch (error) {
-    chat.turns.pop();
-    if (replaced) chat.turns.push(replaced);
-    else draft.value = [question, draft.value].filter(Boolean).join("\n\n");
+    if (!replaced) {
+      chat.turns.pop();
+      draft.value = [question, draft.value].filter(Boolean).join("\n\n");
+    }
     reportFailure(error);
   }
+  if (replaced && !exchange.reply.content) chat.turns.splice(-1, 1, replaced);
   cancelAnimationFrame(frame);
   if (running.get(chat.id) !== exchange) return; // its chat was deleted
   running.delete(chat.id);
