@@ -1,7 +1,7 @@
 /* Reading and building JSON values. json-c parses, and no other file knows it. */
 #include "base/json.h"
 
-#include "base/file.h"
+#include "base/stand_in.h"
 
 #include <limits.h>
 #include <math.h>
@@ -99,9 +99,11 @@ stoker_status json_parse_file(arena *owner, const char *path, const json **value
     TRY(file_map_open(path, &map, error));
     const stoker_status status =
         json_parse(owner, (slice){(const char *)map.data, map.size}, value, error);
-    file_map_close(&map);
-    if (status != STOKER_OK)
+    if (status != STOKER_OK) {
+        refuse_stand_in(map, error); /* which may have a better message */
         error_prefix(error, "%s", path);
+    }
+    file_map_close(&map);
     return status;
 }
 

@@ -12,6 +12,7 @@ library_sources += files(
   'paths.c',
   'slice.c',
   'socket.c',
+  'stand_in.c',
   'termination.c',
   'thread.c',
   'thread_pool.c',

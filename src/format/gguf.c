@@ -1,6 +1,8 @@
 /* Reads GGUF versions 2 and 3. Nothing in the file is trusted, and no weight is touched. */
 #include "format/gguf.h"
 
+#include "base/stand_in.h"
+
 #include <ctype.h>
 #include <inttypes.h>
 
@@ -68,37 +70,24 @@ static stoker_status read_name(reader *in, const char *what, const char **name) 
 /* ---- What kind of file is it? ---- */
 
 stoker_status fail_other_format(file_map map, const char *expected, stoker_error *error) {
-    const slice start = {(const char *)map.data, MIN(map.size, 1024)};
-    char lower[1024];
-    for (size_t i = 0; i < start.size; i++)
-        lower[i] = (char)tolower((uint8_t)start.data[i]);
-    const slice text = {lower, start.size};
-
-    const char *kind = NULL;
-    if (slice_find(text, SLICE("<!doctype html")) != NOT_FOUND ||
-        slice_find(text, SLICE("<html")) != NOT_FOUND)
-        kind = "an HTML page, not a model; download it again from the file's own link";
-    else if (slice_find(text, SLICE("://git-lfs.")) != NOT_FOUND)
-        kind = "a Git LFS pointer, not a model; fetch the model with `git lfs pull`";
-    else if (strcmp(expected, "GGUF") == 0 && start.size > 10 &&
-             memcmp(start.data + 4, "\0\0\0\0{\"", 6) == 0)
-        kind = "a safetensors file; give its folder, which must also hold config.json";
-    if (kind)
-        return FAIL(error, STOKER_INVALID, "the file is %s", kind);
+    TRY(refuse_stand_in(map, error));
+    if (strcmp(expected, "GGUF") == 0 && map.size > 10 &&
+        memcmp(map.data + 4, "\0\0\0\0{\"", 6) == 0)
+        return FAIL(error, STOKER_INVALID,
+                    "the file is a safetensors file; give its folder, which must also hold "
+                    "config.json");
 
     char magic[5] = {0};
     uint8_t bytes[4] = {0};
-    memcpy(bytes, start.data, MIN(start.size, sizeof bytes));
-    for (size_t i = 0; i < MIN(start.size, sizeof bytes); i++)
+    memcpy(bytes, map.data, MIN(map.size, sizeof bytes));
+    for (size_t i = 0; i < MIN(map.size, sizeof bytes); i++)
         magic[i] = (char)(bytes[i] >= ' ' && bytes[i] <= '~' ? bytes[i] : '.');
     return FAIL(error, STOKER_INVALID, "not a %s file: its magic is \"%s\" (%02x %02x %02x %02x)",
                 expected, magic, bytes[0], bytes[1], bytes[2], bytes[3]);
 }
 
 static stoker_status read_version(reader *in) {
-    if (in->map.size == 0)
-        return FAIL(in->error, STOKER_INVALID, "the file is empty");
-    if (memcmp(in->map.data, GGUF_MAGIC, MIN(in->map.size, 4)) != 0)
+    if (in->map.size == 0 || memcmp(in->map.data, GGUF_MAGIC, MIN(in->map.size, 4)) != 0)
         return fail_other_format(in->map, "GGUF", in->error);
     uint32_t magic, version;
     TRY(READ(in, &magic));

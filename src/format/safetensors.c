@@ -78,7 +78,7 @@ static stoker_status read_tensor(reader *in, const json *entry, const uint8_t *d
 
 static stoker_status read_contents(reader *in, file_map map) {
     if (map.size == 0)
-        return FAIL(in->error, STOKER_INVALID, "the file is empty");
+        return fail_other_format(map, "safetensors", in->error);
     if (map.size <= SIZE_BYTES)
         return FAIL(in->error, STOKER_INVALID, "the file is truncated: it has only %zu bytes",
                     map.size);

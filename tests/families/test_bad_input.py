@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -159,6 +160,14 @@ def test_bad_safetensors_file(build, tmp_path, expected):
     path = write_checkpoint(TINY_MODELS["qwen2"], tmp_path) / "model.safetensors"
     path.write_bytes(BAD_FILES[expected](path.read_bytes()))
     assert expected in refusal(build, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_what_a_failed_download_leaves_for_json(build, tmp_path, name):
+    path = write_checkpoint(TINY_MODELS["qwen2"], tmp_path) / name
+    for kind in ["the file is empty", "an HTML page", "a Git LFS pointer"]:
+        path.write_bytes(BAD_FILES[kind](b""))
+        assert re.search(f"{name}: .*{kind}", refusal(build, tmp_path))
 
 
 @pytest.mark.parametrize("absent", ["config.json", "model.safetensors", "tokenizer.json"])
