@@ -7,6 +7,7 @@
 #include "config.h"
 #include "engine/spread.h"
 #include "families/family.h"
+#include "format/hub/listing.h"
 #include "format/quantize.h"
 
 #include <stdlib.h>
@@ -82,7 +83,9 @@ static stoker_sampling default_sampling(const model_file *file) {
 static uint64_t describe_file(stoker_model *self) {
     const model_file *file = self->file;
     stoker_model_info *info = &self->info;
-    info->name = meta_string(file, "general.name", base_name(self));
+    /* A converter that ran on a folder of the hub's cache took its revision for the name. */
+    const char *name = meta_string(file, "general.name", NULL);
+    info->name = name && !is_hex_digest(name, SHA1_DIGITS) ? name : base_name(self);
     info->architecture = meta_string(file, "general.architecture", "");
     info->file_size = file->size;
     info->sampling = default_sampling(file);

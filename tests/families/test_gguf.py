@@ -3,6 +3,7 @@ keys we compute what llama.cpp and transformers do."""
 
 import numpy as np
 import pytest
+from cli.commands import ON_CPU, call
 from families.gguf_files import converter_record, log_probabilities
 from families.tiny_models import TINY_MODELS
 from families.whole_model import (
@@ -152,3 +153,10 @@ def test_the_context_chooses_the_longrope_table(build, tiny_gguf, tmp_path):
     expected = run_prompt(build, only_short, tokens=tokens, context=49)
     assert_agree(run_prompt(build, both, tokens=tokens, context=48), expected)
     assert row_errors(run_prompt(build, both, tokens=tokens, context=49), expected).max() > INT8
+
+
+def test_a_revision_is_not_taken_for_a_name(stoker, tiny_gguf, tmp_path):
+    path = tmp_path / "Tiny.gguf"
+    tiny_gguf("qwen2").changed(keys={"general.name": "1f" * 20}).write(path)
+    _, errors = call(stoker, "run", "-m", path, *ON_CPU, "-p", "Hi", "-n", 1)
+    assert "model: Tiny (qwen2)" in errors
