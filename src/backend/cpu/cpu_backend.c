@@ -177,9 +177,8 @@ static stoker_status load(const device *target, const graph *model, const backen
     report(options->observer, STOKER_LOG_INFO, "kernels: %s on %d thread%s", self->kernels.name,
            self->threads, self->threads == 1 ? "" : "s");
     if (self->expert_bytes < costs.pageable_weights)
-        report(options->observer, STOKER_LOG_WARNING,
-               "%.2f GB of experts do not fit in memory, and are read from the file as needed",
-               (double)(costs.pageable_weights - self->expert_bytes) / 1e9);
+        report(options->observer, STOKER_LOG_INFO, "%s of experts stay in the file",
+               size_text_of(costs.pageable_weights - self->expert_bytes).text);
     *loaded = self;
     return STOKER_OK;
 }
