@@ -28,6 +28,8 @@ check  zsh                      zsh                       zsh
 check  fish                     fish                      fish
 check  libcmocka-dev            cmocka                    libcmocka-devel
 check  ocl-icd-libopencl1       ocl-icd                   ocl-icd
+check  openmpi-bin              openmpi                   openmpi
+check  haproxy                  haproxy                   haproxy
 check  python3-venv             python                    python3
 check  -                        -                         libasan
 check  -                        -                         libubsan

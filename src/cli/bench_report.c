@@ -23,6 +23,7 @@ static void write_samples(buffer *out, const bench_result *result) {
 static void write_record(buffer *out, const bench_result *result, const tally *times,
                          const tally *speeds) {
     const stoker_model_info *model = result->model;
+    const stoker_model_options *asked = &result->call->model;
     const bool on_cpu = strcmp(model->device, "cpu") == 0;
     char cpu[128], kind[128], when[32];
     machine_cpu_name(cpu, sizeof cpu);
@@ -36,7 +37,12 @@ static void write_record(buffer *out, const bench_result *result, const tally *t
                 result->path, kind, (int64_t)model->file_size, (int64_t)model->parameters);
     json_format(out, "'n_batch':%d,'n_ubatch':%d,'n_threads':%d,'n_parallel':%d,'n_gpu_layers':%d,",
                 model->batch, model->batch, model->threads, model->parallel,
-                on_cpu ? 0 : model->layers);
+                on_cpu                 ? 0
+                : asked->device_layers ? asked->device_layers
+                                       : model->layers);
+    json_format(out, "'n_cpu_moe':%d,'tensor_split':%s,",
+                MIN(asked->cpu_expert_layers, model->layers),
+                asked->shares ? asked->shares : "0.00");
     json_format(out, "'isa':%s,'type_k':%s,'type_v':%s,'flash_attn':1,",
                 result->call->model.isa ? result->call->model.isa : "auto", model->key_type,
                 model->value_type);

@@ -1,4 +1,5 @@
-/* /metrics in Prometheus's text format. What llama-server also measures has its names. */
+/* /metrics in Prometheus's text format. What llama-server also measures has its names, and what
+ * routers look for has vLLM's too. */
 #include "server/routes.h"
 
 #include <inttypes.h>
@@ -8,7 +9,7 @@ typedef struct metric {
     double value;
 } metric;
 
-enum { MODEL_METRIC_COUNT = 15 };
+enum { MODEL_METRIC_COUNT = 18 };
 
 static double ratio(uint64_t count, double whole) {
     return whole > 0 ? (double)count / whole : 0;
@@ -28,6 +29,10 @@ static metric model_metric(const stoker_model_stats *stats, size_t index) {
          ratio(stats->generated_tokens, stats->generation_seconds)},
         {"llamacpp:requests_processing", "Requests running.", stats->running},
         {"llamacpp:requests_deferred", "Requests waiting.", stats->waiting},
+        {"vllm:num_requests_running", "Requests running.", stats->running},
+        {"vllm:num_requests_waiting", "Requests waiting.", stats->waiting},
+        {"vllm:kv_cache_usage_perc", "The share of the cache that running requests hold, up to 1.",
+         ratio(stats->cache_active, (double)stats->cache_capacity)},
         {"stoker:prompt_tokens_cached_total", "Prompt tokens taken from the cache.",
          (double)stats->cached_tokens},
         {"stoker:cache_capacity_tokens", "Tokens that the cache can hold.",
@@ -69,7 +74,8 @@ void metrics_show(exchange *call) {
         for (size_t i = 0; i < count; i++) {
             if (models[i].state != MODEL_LOADED)
                 continue;
-            buffer_printf(out, "%s{model=\"", named.name);
+            const bool is_vllm = slice_starts_with(slice_of(named.name), SLICE("vllm:"));
+            buffer_printf(out, "%s{%s=\"", named.name, is_vllm ? "model_name" : "model");
             write_label_value(out, models[i].name);
             buffer_printf(out, "\"} %.15g\n", model_metric(&models[i].stats, index).value);
         }

@@ -26,6 +26,7 @@ const route routes[] = {
     {"POST", "/apply-template", PROTOCOL_LLAMA, llama_apply_template},
     {"GET", "/health", PROTOCOL_LLAMA, status_health, .is_public = true},
     {"GET", "/v1/health", PROTOCOL_LLAMA, status_health, .is_public = true},
+    {"GET", "/version", PROTOCOL_OPENAI, status_version},
     {"GET", "/props", PROTOCOL_LLAMA, status_props},
     {"GET", "/models", PROTOCOL_LLAMA, status_models},
     {"POST", "/models/load", PROTOCOL_LLAMA, status_load},

@@ -22,5 +22,6 @@ route_handler anthropic_messages, anthropic_count_tokens;
 route_handler ollama_chat, ollama_generate, ollama_tags, ollama_show, ollama_ps, ollama_version;
 route_handler llama_completion, llama_infill, llama_tokenize, llama_detokenize,
     llama_apply_template;
-route_handler status_health, status_props, status_models, status_load, status_unload;
+route_handler status_health, status_version, status_props, status_models, status_load,
+    status_unload;
 route_handler metrics_show, recent_show, page_show;

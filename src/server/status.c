@@ -13,6 +13,10 @@ void status_health(exchange *call) {
     json_format(&call->out, "{'status':'ok'}");
 }
 
+void status_version(exchange *call) {
+    json_format(&call->out, "{'version':%s}", stoker_version());
+}
+
 static void write_model(exchange *call, const model_summary *model) {
     static const char *const states[] = {
         [MODEL_UNLOADED] = "unloaded",

@@ -35,7 +35,11 @@ def test_cutting_changes_no_bit(build, checkpoint, name):
     path = checkpoint(name)
     _, expected = run_steps(build, path, LONG, Device("cpu", kv="i16"), LONG_TOKENS)
     last = f"--shares={TINY_MODELS[name].config['num_hidden_layers']},1"  # only the output
-    for placement in (["cpu,cpu,cpu"], ["cpu,cpu", last], ["cpu,cpu", "--shares=0,1", "--experts=99"]):
+    for placement in (
+        ["cpu,cpu,cpu"],
+        ["cpu,cpu", last],
+        ["cpu,cpu", "--shares=0,1", "--experts=99"],
+    ):
         _, found = run_steps(build, path, LONG, placed(*placement, kv="i16"), LONG_TOKENS)
         assert np.array_equal(found, expected), placement
 
@@ -50,7 +54,7 @@ def test_prompts_change_devices(build, checkpoint, name):
 
 def other_back_ends():
     """Each as the first part, as the last, around the CPU's experts, and on both sides of a
-    hand-over. Every case compiles kernels, so the default is one of each for each back end."""
+    hand-over. Every case compiles kernels, which takes lavapipe many seconds."""
     for device in ("vulkan", "openvino:cpu"):
         cases = {
             "first": [f"{device},reference"],
@@ -59,7 +63,7 @@ def other_back_ends():
             "prefill": ["cpu", f"--prefill={device}"],
             "replies": [device, "--prefill=cpu"],
         }
-        usual = {"experts": "gpt-oss", "prefill": "llama-biased"}
+        usual = {} if device == "vulkan" else {"experts": "qwen35moe", "prefill": "llama-biased"}
         for title, placement in cases.items():
             for name in SAMPLE:
                 if title != "experts" or TINY_MODELS[name].has_experts:
