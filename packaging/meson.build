@@ -33,4 +33,5 @@ endif
 
 install_subdir('../docs', install_dir: datadir / 'doc/stoker')
 install_subdir('../examples', install_dir: datadir / 'doc/stoker')
+install_subdir('routers', install_dir: datadir / 'doc/stoker')
 install_data('../LICENSE', install_dir: datadir / 'doc/stoker')

@@ -1,5 +1,6 @@
 /* What a model would get on a device, from the same plan that loading makes. */
 #include "api/model.h"
+#include "engine/spread.h"
 #include "families/family.h"
 
 #include <stdio.h>
@@ -11,7 +12,10 @@ static bool holds(const graph *network, stoker_model_options options, int contex
     const plan_request request = {network, &options};
     engine_plan plan;
     stoker_error error;
-    return plan_placement(&request, &plan, &error) == STOKER_OK;
+    if (plan_spread(&request, &plan, &error) != STOKER_OK)
+        return false;
+    plan_free(&plan);
+    return true;
 }
 
 static int largest_context(const graph *network, const stoker_model_options *options, int known) {
@@ -37,7 +41,7 @@ stoker_status stoker_model_fit(const stoker_model *model, const stoker_model_opt
     TRY(family_build_graph(model->file, MAX(asked.context, 0), &network, error));
     const plan_request request = {network, &asked};
     engine_plan plan;
-    const stoker_status status = plan_placement(&request, &plan, error);
+    const stoker_status status = plan_spread(&request, &plan, error);
     if (status == STOKER_OK) {
         *fit = (stoker_fit){
             .context = plan.options.limits.context,
@@ -47,6 +51,7 @@ stoker_status stoker_model_fit(const stoker_model *model, const stoker_model_opt
         };
         snprintf(fit->device, sizeof fit->device, "%s", plan.target.name);
         snprintf(fit->reason, sizeof fit->reason, "%s", plan.reason);
+        plan_free(&plan);
         fit->largest_context = largest_context(network, &asked, fit->context);
     }
     graph_free(network);

@@ -138,9 +138,9 @@ def test_conversations_stay_cached_and_outlive_a_replica(replicas, tmp_path, nam
             except (OSError, http.client.HTTPException):
                 rest = b""
         assert b'"finish_reason":"length"' not in rest
-        take_turns()
-        prompts, cached = map(sum, zip(*take_turns(), strict=True))
-        assert cached >= 0.9 * prompts
+        # Every request is answered, and only that replica's conversations are read again.
+        cold = [cached < 0.9 * prompt for prompt, cached in take_turns()]
+        assert 1 <= sum(cold) <= read[replicas.index(busy[0])] / len(talks[0][1]["content"])
 
 
 def test_what_routers_ask_of_a_replica(replicas, stoker):
