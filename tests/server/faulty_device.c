@@ -1,17 +1,19 @@
-/* Linked into a copy of the program. Its --device takes a path, and runs on the CPU, but fails like
- * a lost GPU for as long as a file is there. */
+/* Linked into a copy of the program. Its device fails like a lost GPU for as long as there is a
+ * file at $SIGN_OF_LOSS. */
 #include "backend/backend.h"
 #include "base/file.h"
+
+#include <stdlib.h>
 
 typedef stoker_status finder(const char *name, const backend_options *options, device *found,
                              stoker_error *error);
 finder __real_device_find, __wrap_device_find;
 
-static const char *sign_of_loss;
 static const backend *working;
 
 static stoker_status check_device(stoker_error *error) {
-    return file_stat(sign_of_loss).exists ? FAIL(error, STOKER_DEVICE, "the device was lost")
+    const char *sign = getenv("SIGN_OF_LOSS");
+    return sign && file_stat(sign).exists ? FAIL(error, STOKER_DEVICE, "the device was lost")
                                           : STOKER_OK;
 }
 
@@ -29,8 +31,7 @@ static stoker_status run(runner *self, const step *rows, step_result *result, st
 stoker_status __wrap_device_find(const char *name, const backend_options *options, device *found,
                                  stoker_error *error) {
     static backend faulty;
-    TRY(__real_device_find("cpu", options, found, error));
-    sign_of_loss = name;
+    TRY(__real_device_find(name, options, found, error));
     working = found->backend;
     faulty = *working;
     faulty.load = load;

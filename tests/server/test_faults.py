@@ -204,7 +204,7 @@ def test_a_billing_line_does_not_defeat_the_cache(server, rest):
 
 @pytest.mark.unsanitized
 @pytest.mark.parametrize(
-    ("prompts", "size"), [(40, 300), pytest.param(200, 2000, marks=pytest.mark.slow)]
+    ("prompts", "size"), [(80, 300), pytest.param(200, 2000, marks=pytest.mark.slow)]
 )
 def test_the_cache_stays_within_the_memory_budget(serve, tmp_path, prompts, size):
     def peak():

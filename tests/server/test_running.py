@@ -192,8 +192,8 @@ def test_a_lost_device_ends_the_reply_and_the_next_one_works(
     build, slow, tmp_path, path, last_line
 ):
     lost = tmp_path / "lost"
-    program = build / "tests" / "server" / "faulty_stoker"
-    command = [program, "serve", "-m", slow, "-t", "1", "-b", "64", "--device", lost]
+    program = ["env", f"SIGN_OF_LOSS={lost}", build / "tests" / "server" / "faulty_stoker"]
+    command = [*program, "serve", "-m", slow, "-t", "1", "-b", "64", "--device", "cpu"]
     with ServerProcess(command, tmp_path / "log") as server:
         with server.open(path, {"messages": user(LONG), "input": LONG, "stream": True}) as response:
             wait_for(lambda: gauge(server, "requests_processing") == 1)
