@@ -1,6 +1,7 @@
 /* Finding and opening the runtime where its installers put it. */
 #include "backend/openvino/runtime.h"
 
+#include "base/file.h"
 #include "base/machine.h"
 #include "base/paths.h"
 #include "base/thread.h"
@@ -121,8 +122,9 @@ static void open_first_candidate(void) {
     stoker_error first = {.message = "OpenVINO is not installed"}, later;
     stoker_status status = STOKER_DEVICE;
     const bool listed = list_candidates(&memory, &paths);
-    for (size_t i = 0; i < paths.count && status != STOKER_OK; i++)
-        status = open_candidate(&memory, paths.items[i], i == 0 ? &first : &later);
+    for (size_t i = 0, tried = 0; i < paths.count && status != STOKER_OK; i++)
+        if (!file_stat(paths.items[i]).is_folder)
+            status = open_candidate(&memory, paths.items[i], tried++ == 0 ? &first : &later);
     if (status != STOKER_OK)
         error_set(&open_error, STOKER_DEVICE,
                   "%s: install OpenVINO %d.%d or later, for example with `pip install openvino`",

@@ -155,8 +155,10 @@ static stoker_status add_user_properties(settings *self, const backend_options *
         if (!equals || equals == *each)
             return FAIL(error, STOKER_INVALID, "the OpenVINO property \"%s\" is not KEY=VALUE",
                         *each);
-        settings_set(self, arena_copy(&self->memory, *each, (size_t)(equals - *each)),
-                     arena_string(&self->memory, equals + 1));
+        /* One list serves all the devices, and the others refuse what is meant for the NPU. */
+        if (self->fixed_shapes || strncmp(*each, "NPU", 3) != 0)
+            settings_set(self, arena_copy(&self->memory, *each, (size_t)(equals - *each)),
+                         arena_string(&self->memory, equals + 1));
     }
     return STOKER_OK;
 }
