@@ -45,11 +45,16 @@ static const weight_shape layer_weights[] = {
 };
 
 static stoker_status add_weights(model_file *file, const char *prefix, const weight_shape *shape,
-                                 uint64_t *random, stoker_error *error) {
+                                 bool for_npu, uint64_t *random, stoker_error *error) {
     char name[64];
     snprintf(name, sizeof name, "%s%s.weight", prefix, shape->name);
     const bool is_norm = shape->rows == 1;
-    tensor added = {name, shape->type, is_norm ? 1 : 2, {shape->columns, shape->rows, 1, 1}};
+    /* The NPU takes no K-quants. */
+    const bool is_replaced = for_npu && type_traits_of(shape->type)->block_weights == 256;
+    tensor added = {name,
+                    is_replaced ? TYPE_Q8_0 : shape->type,
+                    is_norm ? 1 : 2,
+                    {shape->columns, shape->rows, 1, 1}};
     TRY(tensor_check_shape(&added, error));
     uint8_t *data = ARENA_NEW(&file->memory, uint8_t, tensor_bytes(&added));
     if (!data)
@@ -60,14 +65,14 @@ static stoker_status add_weights(model_file *file, const char *prefix, const wei
         float values[MAX(WIDTH, HIDDEN)];
         for (int i = 0; i < shape->columns; i++)
             values[i] = (float)is_norm + scale * random_signed(random);
-        type_encode(shape->type, values, data + row * added.row_bytes, (size_t)shape->columns);
+        type_encode(added.type, values, data + row * added.row_bytes, (size_t)shape->columns);
     }
     added.data = data;
     model_file_add_tensor(file, &added);
     return STOKER_OK;
 }
 
-static stoker_status fill_model(model_file *file, stoker_error *error) {
+static stoker_status fill_model(model_file *file, bool for_npu, stoker_error *error) {
     meta_set_string(file, "general.architecture", SLICE("llama"));
     meta_set_u32(file, "llama.block_count", LAYERS);
     meta_set_u32(file, "llama.context_length", PAGES * PAGE_TOKENS);
@@ -78,12 +83,12 @@ static stoker_status fill_model(model_file *file, stoker_error *error) {
     meta_set_f32(file, "llama.attention.layer_norm_rms_epsilon", 1e-6F);
     uint64_t random = 1;
     for (size_t i = 0; i < COUNT_OF(outer_weights); i++)
-        TRY(add_weights(file, "", &outer_weights[i], &random, error));
+        TRY(add_weights(file, "", &outer_weights[i], for_npu, &random, error));
     for (int layer = 0; layer < LAYERS; layer++) {
         char prefix[16];
         snprintf(prefix, sizeof prefix, "blk.%d.", layer);
         for (size_t i = 0; i < COUNT_OF(layer_weights); i++)
-            TRY(add_weights(file, prefix, &layer_weights[i], &random, error));
+            TRY(add_weights(file, prefix, &layer_weights[i], for_npu, &random, error));
     }
     return model_file_finish(file, error);
 }
@@ -163,7 +168,8 @@ stoker_status stoker_self_test(const stoker_model_options *options, double *diff
     graph *network = NULL;
     *difference = NAN;
     TRY(model_file_create("the self-test's model", "GGUF", &file, error));
-    stoker_status status = fill_model(file, error);
+    const bool for_npu = options && slice_is(slice_of(options->device), "openvino:npu");
+    stoker_status status = fill_model(file, for_npu, error);
     if (status == STOKER_OK)
         status = family_build_graph(file, 0, &network, error);
     if (status == STOKER_OK)
