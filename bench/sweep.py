@@ -25,7 +25,7 @@ FAMILIES = {
     "lfm2": ("lfm2.5-350m", "Q4_K_M", 16),
     "gpt-oss": ("gpt-oss-20b", "MXFP4_MOE", 3),
     "gemma3": ("gemma3-4b", "Q4_K_M", 6),
-    "gemma4": ("gemma4-e4b", "Q4_K_M", 6),
+    "gemma4": ("gemma4-e4b", "Q4_K_M", 12),
     "gemma4-moe": ("gemma4-26b-a4b", "Q4_K_M", 6),
     "bailingmoe3": ("ling3-tiny", "Q4_K_M", 4),
 }
