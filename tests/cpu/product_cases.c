@@ -93,6 +93,20 @@ static void check_against_doubles(trial *self, const operands *made) {
     }
 }
 
+static void check_lossless(trial *self, const operands *made) {
+    float *file = trial_alloc(self, (size_t)made->columns * sizeof(float));
+    float *packed = trial_alloc(self, (size_t)made->columns * sizeof(float));
+    for (int row = self->tokens % 5; row < ROWS; row += 5) {
+        type_decode(made->type, made->rows[row], file, (size_t)made->columns);
+        self->kernels->read_row(made->type, (panel){made->packed, made->columns}, row, packed,
+                                made->scratch);
+        for (int i = 0; i < made->columns; i++)
+            if (packed[i] != file[i])
+                fail_msg("%s on %s: weight %d of row %d is %a, not %a", type_name(self->variant),
+                         self->kernels->name, i, row, packed[i], file[i]);
+    }
+}
+
 static void check_alone(trial *self, const operands *made) {
     float *alone = trial_alloc(self, (1 + ACTIVATION_SLACK) * PANEL_ROWS * sizeof(float));
     const size_t last = (size_t)self->tokens - 1;
@@ -118,6 +132,7 @@ static void run_multiply(trial *self) {
     pages_free(many, panels * made.panel_bytes);
     check_against_doubles(self, &made);
     check_alone(self, &made);
+    check_lossless(self, &made);
     self->result = made.sums;
     self->result_count = (size_t)self->tokens * PANEL_ROWS;
     self->tolerance = made.form.number == NUMBER_BF16 ? 0x1p-7 : 1e-5;

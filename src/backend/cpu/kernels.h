@@ -102,6 +102,8 @@ typedef struct cpu_kernels {
     /* `rows` are in the file's form; a NULL one is zeros. */
     void (*pack)(tensor_type type, const uint8_t *const rows[PANEL_ROWS], int columns,
                  uint8_t *packed);
+    /* The inverse, for one row. `scratch` is as for a product. */
+    void (*read_row)(tensor_type type, panel weights, int row, float *out, void *scratch);
     /* Writes norm(x) as the token that `out` starts at. */
     void (*prepare)(const activation_form *form, const norm *input_norm, const float *x,
                     int columns, activations out);

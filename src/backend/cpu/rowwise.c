@@ -6,10 +6,18 @@ static const float *row_of(const node_run *run, value input, size_t row) {
     return view_row(view_of(run->runner, input), row);
 }
 
-static void embed_row(const node_run *run, const embed_op *op, size_t row, float *y) {
+static void embed_row(const node_run *run, const embed_op *op, size_t row, float *y, int worker) {
     const matrix *table = &op->table;
     const size_t width = (size_t)table->columns;
-    type_decode(table->source->type, matrix_row(table, run->runner->rows->tokens[row]), y, width);
+    const packed_matrix *tied = run->plan->tied;
+    const int32_t token = run->runner->rows->tokens[row];
+    if (tied)
+        run->kernels->read_row(
+            table->source->type,
+            (panel){tied->data + token / PANEL_ROWS * tied->panel_bytes, table->columns},
+            token % PANEL_ROWS, y, private_area(run->runner, worker).base);
+    else
+        type_decode(table->source->type, matrix_row(table, token), y, width);
     run->kernels->combine(y, op->scale * (table->scales ? table->scales[0] : 1), NULL, 0, y, width);
 }
 
@@ -49,13 +57,12 @@ static void hand_over_row(const node_run *run, const relay_op *op, size_t row, f
 }
 
 static void run_rows(void *context, size_t first, size_t end, int worker) {
-    (void)worker;
     const node_run *run = context;
     const node *current = run->node;
     for (size_t row = first; row < end; row++) {
         float *y = run->y + row * current->width;
         if (current->kind == OP_EMBED)
-            embed_row(run, &current->embed, row, y);
+            embed_row(run, &current->embed, row, y, worker);
         else if (current->kind == OP_NORM)
             norm_row(run, &current->norm, row, y);
         else if (current->kind == OP_GATE)
@@ -72,9 +79,14 @@ static void run_rows(void *context, size_t first, size_t end, int worker) {
     }
 }
 
+static void measure_rowwise(const node_run *run, carver *shared, carver *private) {
+    (void)shared;
+    carve(private, run->plan->tied ? MULTIPLY_SCRATCH_BYTES : 0);
+}
+
 static void run_rowwise(const node_run *run) {
     cpu_for_ranges(run->runner, (size_t)run->rows, least_items((size_t)run->node->width), run_rows,
                    (void *)run);
 }
 
-const node_kind cpu_rowwise = {NULL, run_rowwise};
+const node_kind cpu_rowwise = {measure_rowwise, run_rowwise};

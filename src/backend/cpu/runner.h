@@ -18,6 +18,7 @@ typedef struct packed_matrix {
 typedef struct node_plan {
     packed_matrix matrices[MAX_NODE_MATRICES];
     int matrix_count;
+    const packed_matrix *tied; /* embedding: the output matrix, if that holds the same rows */
     size_t last_reader;
     bool stays_in_file;
     bool may_hand_on;  /* a gated projection that can leave its result rounded for the next node */

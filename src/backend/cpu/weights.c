@@ -16,7 +16,7 @@ static size_t node_bytes(const node_plan *plan) {
     return bytes;
 }
 
-/* Embedding tables are not packed: a step reads only its own rows, from the file. */
+/* Embedding tables are not packed: a step reads only its own rows. */
 static void plan_node(const cpu_kernels *kernels, const node *reader, node_plan *plan) {
     const matrix *matrices[MAX_NODE_MATRICES];
     plan->matrix_count = reader->kind == OP_EMBED ? 0 : node_matrices(reader, matrices);
@@ -31,11 +31,23 @@ static void plan_node(const cpu_kernels *kernels, const node *reader, node_plan 
     }
 }
 
+/* Reading a tied table from the file would bring it into memory a second time. */
+static void tie_tables(cpu_runner *self, const node_plan *plan) {
+    for (int i = 0; i < plan->matrix_count; i++) {
+        const matrix *table = graph_tied_table(self->model, plan->matrices[i].source);
+        for (size_t j = 0; table && j < self->model->nodes.count; j++)
+            if (table == &self->model->nodes.items[j].embed.table)
+                self->nodes[j].tied = &plan->matrices[i];
+    }
+}
+
 void cpu_plan_weights(cpu_runner *self, uint64_t room) {
     const graph *model = self->model;
     size_t dense = 0, experts = 0;
     for (size_t i = 0; i < model->nodes.count; i++) {
         plan_node(&self->kernels, &model->nodes.items[i], &self->nodes[i]);
+        if (model->nodes.items[i].kind == OP_PROJECT && model->nodes.items[i].output_rows_only)
+            tie_tables(self, &self->nodes[i]);
         *(model->nodes.items[i].kind == OP_EXPERTS ? &experts : &dense) +=
             node_bytes(&self->nodes[i]);
     }

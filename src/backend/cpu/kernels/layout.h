@@ -220,3 +220,5 @@ INLINE size_t float_tile_bytes(tensor_type type, int columns) {
 
 void LEVELED(fill_multiply_integer)(multiply_kernel *by_type[TYPE_LIMIT]);
 void LEVELED(fill_multiply_float)(multiply_kernel *by_type[TYPE_LIMIT], bool has_bf16);
+void LEVELED(read_integer_row)(tensor_type type, panel weights, int row, float *out, void *scratch);
+void LEVELED(read_float_row)(tensor_type type, panel weights, int row, float *out);

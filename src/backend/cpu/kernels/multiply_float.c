@@ -115,6 +115,14 @@ DEFINE_MULTIPLY(bf16_pairs, TYPE_BF16, true)
 #define multiply_bf16_pairs NULL
 #endif
 
+void LEVELED(read_float_row)(tensor_type type, panel weights, int row, float *out) {
+    const uint8_t *tile = weights.data + row / LANES * float_tile_bytes(type, weights.columns);
+    for (int i = 0; i < weights.columns; i++)
+        out[i] =
+            read_column(type, tile + (i - i % 2) * LANES * number_bytes(type), i % 2)[row % LANES] *
+            (type == TYPE_F8_E4M3 ? 256.0F : 1);
+}
+
 void LEVELED(fill_multiply_float)(multiply_kernel *by_type[TYPE_LIMIT], bool has_bf16) {
     by_type[TYPE_F32] = multiply_f32;
     by_type[TYPE_F16] = multiply_f16;

@@ -74,7 +74,7 @@ INLINE vint fold(const layout *form, vint total, vint sum, const block_scales *s
 
 INLINE void multiply_chunk(const patch *p, int chunk, vint totals[MAX_TOKENS][PATCH_TILES]) {
     const layout *form = p->form;
-    chunk_planes looked_up;
+    chunk_planes looked_up = {0};
     if (p->is_packed && form->book.entries)
         looked_up = look_up_chunk(form, p->packed, chunk);
     UNROLLED_FOR (int first = 0; first < CHUNK_STEPS; first += fold_steps(form)) {
@@ -210,7 +210,7 @@ INLINE void unpack_block(const layout *form, const block_work *work) {
         unpacked_block *out = &work->unpacked[tile / PATCH_TILES];
         read_scales(form, block, chunks, &out->scales[tile % PATCH_TILES]);
         ROLLED_FOR (int chunk = 0; chunk < chunks; chunk++) {
-            chunk_planes looked_up;
+            chunk_planes looked_up = {0};
             if (form->book.entries)
                 looked_up = look_up_chunk(form, block, chunk);
             UNROLLED_FOR (int step = 0; step < CHUNK_STEPS; step++)
@@ -305,6 +305,46 @@ INLINE int stream_tokens(tensor_type type) {
                                 (block_work){scratch, .tokens = tokens, .sums = sums});            \
     }
 EACH_INTEGER_TYPE(DEFINE_MULTIPLY)
+
+/* ---- One row, back as the file's numbers ---- */
+
+static void read_group(const layout *form, const unpacked_block *block, int row, int group,
+                       float *out) {
+    const int tile = row / LANES % PATCH_TILES, lane = row % LANES;
+    const block_scales *scales = &block->scales[tile];
+    const int32_t own = scales->group[group][lane];
+    float scale = form->fold == FOLD_SHORT ? (float)(int16_t)own : float_from_bits((uint32_t)own),
+          offset = 0;
+    if (form->fold != FOLD_CHUNK)
+        scale *= scales->scale[lane];
+    if (form->has_offset && form->fold == FOLD_CHUNK)
+        offset = ((vfloat)scales->group_offset[group])[lane];
+    else if (form->has_offset)
+        offset = scales->offset[lane] *
+                 (float)((vshort)scales->group_offset[group / 2])[2 * lane + group % 2];
+    for (int i = group * form->group; i < (group + 1) * form->group; i++) {
+        const int column =
+            form->book.entries ? i / 16 * 16 + field_order(form->weights.low)[i % 16] : i;
+        const uint8_t stored = (uint8_t)(block->steps[i / 4][tile][lane] >> i % 4 * 8);
+        out[column] = scale * (float)(int8_t)(stored - zero_of(form)) + offset;
+    }
+}
+
+#define UNPACKER(type, ...) [TYPE_##type] = unpack_##type,
+void LEVELED(read_integer_row)(tensor_type type, panel weights, int row, float *out,
+                               void *scratch) {
+    static block_function *const unpackers[TYPE_LIMIT] = {EACH_INTEGER_TYPE(UNPACKER)};
+    const layout *form = layout_of(type);
+    block_work work = {scratch, .packed = weights.data,
+                       .tile_stride = tile_bytes(form, weights.columns)};
+    for (int first = 0; first < weights.columns; first += BLOCK_COLUMNS) {
+        work.chunks = chunks_of(form, weights.columns - first);
+        unpackers[form - layouts](&work);
+        for (int group = 0; group < work.chunks * CHUNK_COLUMNS / form->group; group++)
+            read_group(form, &work.unpacked[row / LANES / PATCH_TILES], row, group, out + first);
+        work.packed += block_bytes(form, BLOCK_CHUNKS);
+    }
+}
 
 #define SET_MULTIPLY(type, ...) by_type[TYPE_##type] = multiply_##type;
 void LEVELED(fill_multiply_integer)(multiply_kernel *by_type[TYPE_LIMIT]) {

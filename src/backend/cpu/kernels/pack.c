@@ -262,7 +262,15 @@ static void pack(tensor_type type, const uint8_t *const rows[PANEL_ROWS], int co
                                                                 packed);
 }
 
+static void read_back(tensor_type type, panel weights, int row, float *out, void *scratch) {
+    if (layout_of(type))
+        LEVELED(read_integer_row)(type, weights, row, out, scratch);
+    else
+        LEVELED(read_float_row)(type, weights, row, out);
+}
+
 void LEVELED(fill_pack)(cpu_kernels *kernels) {
     kernels->panel_bytes = panel_bytes;
     kernels->pack = pack;
+    kernels->read_row = read_back;
 }

@@ -67,7 +67,7 @@ typedef struct chunk_planes {
 INLINE chunk_planes look_up_chunk(const layout *form, const uint8_t *block, int chunk) {
     const code_book *book = &form->book;
     const int steps = form->weights.low / 2;
-    chunk_planes found;
+    chunk_planes found = {0};
     UNROLLED_FOR (int i = 0; i < steps; i++) {
         const vint low = plane_read(block, 8, chunk * steps + i, 0);
         const vint extra = book->extra_bits ? plane_read(block + index_steps(form) * VECTOR_BYTES,
