@@ -47,6 +47,33 @@ def test_cpu_with_an_8_bit_cache(build, tmp_path, name, isa):
 
 
 @pytest.mark.parametrize(
+    ("name", "stem"), [("llama", "attn_{}."), ("qwen2", "attn_{}."), ("qwen3", "attn_{}_norm.")]
+)
+def test_outlier_keys_cost_the_8_bit_cache_nothing(build, tiny_gguf, tmp_path, name, stem):
+    """One rotary pair is 64 times larger in the keys and smaller in the queries: the same model."""
+    plain = tiny_gguf(name)
+    size = plain.keys[plain.prefix + "attention.key_length"]
+    factors = np.ones(size, np.float32)
+    factors[[0, 1 if name == "llama" else size // 2]] = 64
+    scaled = {
+        title: (rows.T * np.tile(factors**power, len(rows) // size)).T
+        for title, rows in plain.tensors.items()
+        for side, power in [("k", 1), ("q", -1)]
+        if stem.format(side) in title
+    }
+    assert scaled
+    paths = tmp_path / "plain.gguf", tmp_path / "outliers.gguf"
+    plain.write(paths[0])
+    plain.changed(tensors=scaled).write(paths[1])
+    expected = run_prompt(build, paths[0])
+    usual, with_outliers = (
+        np.median(row_errors(run_prompt(build, path, Device("cpu", kv="i8")), expected))
+        for path in paths
+    )
+    assert with_outliers <= 1.25 * usual
+
+
+@pytest.mark.parametrize(
     "name",
     [
         n if n in ("llama", "qwen3moe") else pytest.param(n, marks=pytest.mark.slow)
