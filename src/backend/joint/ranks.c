@@ -62,16 +62,18 @@ stoker_status ranks_send(int rank, const buffer *message, stoker_error *error) {
     return STOKER_OK;
 }
 
+/* A probe reads the network only after it has found nothing, so it takes two to be sure. */
 static bool has_arrived(int rank, int tag, mpi_status *status) {
     int arrived = 0;
-    mpi.Iprobe(rank, tag, mpi.world, &arrived, status);
+    for (int probes = 0; probes < 2 && !arrived; probes++)
+        mpi.Iprobe(rank, tag, mpi.world, &arrived, status);
     return arrived;
 }
 
-/* MPI's own wait would take a core from the rank that is working, and never rest. A nap is a small
- * share of the time waited so far, and so of a step. */
+/* MPI's own wait would never rest. Waking costs a tenth of a millisecond, which only short steps
+ * notice; after that a nap is a small share of the time waited so far, and so of a step. */
 stoker_status ranks_receive(int rank, buffer *message, stoker_error *error) {
-    const double start = clock_seconds(), eager_seconds = 200e-6, longest_nap = 0.01;
+    const double start = clock_seconds(), eager_seconds = 0.004, longest_nap = 0.01;
     mpi_status status;
     while (!has_arrived(rank, TAG_MESSAGE, &status)) {
         const double waited = clock_seconds() - start;
@@ -96,13 +98,8 @@ static void exchange_beats(stoker_ranks *self, remote_rank *peer) {
     mpi.Isend(NULL, 0, mpi.byte, peer->rank, TAG_BEAT, mpi.world, &request);
     mpi.Request_free(&request);
     peer->silence++;
-    /* A probe that finds nothing also lets MPI look at the network, so it is worth a second. */
     mpi_status status;
-    for (int misses = 0; misses < 2;) {
-        if (!has_arrived(peer->rank, TAG_BEAT, &status)) {
-            misses++;
-            continue;
-        }
+    while (has_arrived(peer->rank, TAG_BEAT, &status)) {
         mpi.Recv(NULL, 0, mpi.byte, peer->rank, TAG_BEAT, mpi.world, &status);
         peer->silence = 0;
     }
