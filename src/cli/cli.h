@@ -35,7 +35,7 @@ typedef struct invocation {
 
     /* Options that invocation_prepare turns into the above. */
     const char *template_file, *gpu_layers;
-    int micro_batch, split_mode;
+    int micro_batch;
     bool all_experts_on_cpu;
     string_list properties, vulkan_options, bias_texts;
     const stoker_logit_bias *biases;

@@ -39,8 +39,6 @@ const option device_options[] = {
     {"-cmoe --cpu-moe", NULL, "Keep all experts on the CPU", OPTION_FLAG, AT(all_experts_on_cpu)},
     {"-ncmoe --n-cpu-moe", "N", "Keep the experts of the first N layers on the CPU", OPTION_INT,
      AT(model.cpu_expert_layers), 0, INT_MAX},
-    {"-sm --split-mode", "layer", "Accepted; devices always split by layer", OPTION_CHOICE,
-     AT(split_mode)},
     {"--prefill-device", "NAME", "Read prompts there, with a second copy of the weights",
      OPTION_STRING, AT(model.prefill_device)},
     {"-c --ctx-size", "N",

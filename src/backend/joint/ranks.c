@@ -70,10 +70,10 @@ static bool has_arrived(int rank, int tag, mpi_status *status) {
     return arrived;
 }
 
-/* MPI's own wait would never rest. Waking costs a tenth of a millisecond, which only short steps
+/* MPI's own wait would never rest. Waking costs up to half a millisecond, which only short steps
  * notice; after that a nap is a small share of the time waited so far, and so of a step. */
 stoker_status ranks_receive(int rank, buffer *message, stoker_error *error) {
-    const double start = clock_seconds(), eager_seconds = 0.004, longest_nap = 0.01;
+    const double start = clock_seconds(), eager_seconds = 0.025, longest_nap = 0.01;
     mpi_status status;
     while (!has_arrived(rank, TAG_MESSAGE, &status)) {
         const double waited = clock_seconds() - start;
