@@ -20,6 +20,9 @@ add_project_arguments(
   language: 'c',
 )
 
+# Prompts on disk are only given back to the build that computed them.
+add_project_link_arguments('-Wl,--build-id', language: 'c')
+
 includes = include_directories('.', 'include', 'src')
 config = configuration_data()
 config.set_quoted('STOKER_VERSION', meson.project_version())

@@ -1,5 +1,7 @@
 library_sources += files(
   'devices.c',
+  'disk_cache.c',
+  'drafting.c',
   'fit.c',
   'inspect.c',
   'model.c',

@@ -35,9 +35,10 @@ static stoker_status copy_options(stoker_model *self, const stoker_model_options
                                   stoker_error *error) {
     stoker_model_options *own = &self->options;
     *own = options ? *options : (stoker_model_options){0};
-    const char **const strings[] = {&own->device,     &own->isa,           &own->key_type,
-                                    &own->value_type, &own->requantize,    &own->chat_template,
-                                    &own->shares,     &own->prefill_device};
+    const char **const strings[] = {
+        &own->device,      &own->isa,           &own->key_type, &own->value_type,
+        &own->requantize,  &own->chat_template, &own->shares,   &own->prefill_device,
+        &own->draft_model, &own->draft_device};
     for (size_t i = 0; i < COUNT_OF(strings); i++)
         if (*strings[i])
             *strings[i] = arena_string(&self->memory, *strings[i]);
@@ -155,6 +156,11 @@ static void describe_text(stoker_model *self) {
     info->has_tool_syntax = syntax->has_tool_syntax;
     if (!self->network)
         info->vocabulary = tokens->size;
+    else if (info->chat_template)
+        report(&self->options.observer, STOKER_LOG_INFO,
+               "chat: %s template, %s, tool calls in the %s syntax",
+               self->options.chat_template ? "the given" : "the model's",
+               info->has_reasoning ? "with reasoning" : "no reasoning", syntax->syntax_name);
 }
 
 static void describe_plan(stoker_model *self) {
@@ -178,8 +184,10 @@ static stoker_status load_weights(stoker_model *self, stoker_error *error) {
     const stoker_model_info *info = &self->info;
     TRY(family_build_graph(self->file, MAX(self->options.context, 0), &self->network, error));
     const uint64_t weight_bytes = describe_file(self);
-    const plan_request request = {self->network, &self->options, fingerprint_of(self)};
+    plan_request request = {self->network, &self->options, fingerprint_of(self)};
+    TRY(drafting_open(&self->drafts, self->file, &request, error));
     TRY(plan_spread(&request, &self->plan, error));
+    TRY(drafting_join(&self->drafts, self->file, &request, &self->plan, error));
     describe_plan(self);
     const bool billions = info->parameters >= 1000000000;
     report(&self->options.observer, STOKER_LOG_INFO,
@@ -188,6 +196,7 @@ static stoker_status load_weights(stoker_model *self, stoker_error *error) {
            billions ? "B" : "M", info->weight_type,
            8 * (double)weight_bytes / (double)MAX(info->parameters, 1));
     plan_report(&self->plan);
+    drafting_report(&self->drafts, &self->plan);
     return engine_create(&self->plan, &self->runner, error);
 }
 
@@ -249,6 +258,7 @@ void stoker_model_free(stoker_model *model) {
     if (model->conversations)
         chat_free(model->conversations);
     tokenizer_free(model->vocabulary);
+    drafting_free(&model->drafts);
     graph_free(model->network);
     model_file_free(model->file);
     arena_free(&model->memory);

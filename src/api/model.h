@@ -1,8 +1,8 @@
 /* What a stoker_model is made of. */
 #pragma once
 
+#include "api/drafting.h"
 #include "chat/chat.h"
-#include "engine/plan.h"
 
 struct stoker_model {
     arena memory;
@@ -14,5 +14,6 @@ struct stoker_model {
     /* These are absent from a model that was loaded for its text only. */
     graph *network;
     engine_plan plan;
+    drafting drafts;
     engine *runner;
 };

@@ -147,8 +147,9 @@ static int publish(const file_writer *writer) {
 }
 
 stoker_status file_writer_commit(file_writer *writer, stoker_error *error) {
-    if (!writer->failure &&
-        (fflush(writer->stream) != 0 || fsync(fileno(writer->stream)) != 0 || publish(writer) != 0))
+    const bool syncs = !(writer->flags & FILE_UNSYNCED);
+    if (!writer->failure && (fflush(writer->stream) != 0 ||
+                             (syncs && fsync(fileno(writer->stream)) != 0) || publish(writer) != 0))
         writer->failure = errno;
     const stoker_status status =
         writer->failure ? fail_on(writer->path, writer->failure, error) : STOKER_OK;

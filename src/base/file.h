@@ -33,8 +33,9 @@ void file_map_release(const void *data, size_t size);
 typedef struct file_writer file_writer;
 
 enum {
-    FILE_REPLACE = 1, /* without it, an existing file is an error */
-    FILE_PRIVATE = 2, /* readable by its owner only */
+    FILE_REPLACE = 1,  /* without it, an existing file is an error */
+    FILE_PRIVATE = 2,  /* readable by its owner only */
+    FILE_UNSYNCED = 4, /* a power cut may leave it damaged, so it needs a checksum of its own */
 };
 
 stoker_status file_writer_open(const char *path, unsigned flags, file_writer **writer,

@@ -1,6 +1,8 @@
 library_sources += files(
   'arena.c',
+  'battery.c',
   'buffer.c',
+  'build_id.c',
   'console.c',
   'error.c',
   'file.c',

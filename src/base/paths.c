@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 
 bool paths_matching(arena *owner, slice folder, const char *pattern, path_list *paths) {
     buffer whole = {0};
@@ -51,4 +52,15 @@ bool path_remove(const char *path) {
 
 bool path_touch(const char *path) {
     return utimensat(AT_FDCWD, path, NULL, 0) == 0;
+}
+
+bool path_set_time(const char *path, int64_t modified_ns) {
+    const struct timespec moment = {modified_ns / 1000000000, modified_ns % 1000000000};
+    return utimensat(AT_FDCWD, path, (struct timespec[]){moment, moment}, 0) == 0;
+}
+
+uint64_t path_free_space(const char *path) {
+    struct statvfs found;
+    const bool known = statvfs(path, &found) == 0 && found.f_blocks > 0;
+    return known ? (uint64_t)found.f_bavail * found.f_frsize : UINT64_MAX;
 }

@@ -19,3 +19,8 @@ bool path_rename(const char *from, const char *to);
 bool path_remove(const char *path);
 /* Sets the time of its last change to now. */
 bool path_touch(const char *path);
+/* The same for a time as in file_info. */
+bool path_set_time(const char *path, int64_t modified_ns);
+
+/* The bytes that can still be written where `path` lies, or UINT64_MAX if that is not known. */
+uint64_t path_free_space(const char *path);

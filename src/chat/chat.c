@@ -254,11 +254,13 @@ stoker_status chat_submit(chat *self, engine *runner, const stoker_request *requ
     stoker_reply *made = calloc(1, sizeof *made);
     if (!made)
         return FAIL_MEMORY(error);
-    prompt built = {0};
-    stoker_status status = build_prompt(self, request, &made->memory, &built, error);
+    recall *asked = &made->asked;
+    *asked = (recall){&self->form, self->vocabulary, runner};
+    stoker_status status = build_prompt(self, request, &made->memory, &asked->built, error);
     if (status == STOKER_OK)
-        status = start_job(self, runner, request, &built, made, error);
-    prompt_free(&built);
+        status = start_job(self, runner, request, &asked->built, made, error);
+    if (status == STOKER_OK)
+        status = recall_keep(asked, request, error);
     if (status == STOKER_OK)
         *reply = made;
     else

@@ -165,24 +165,34 @@ static size_t count_solid(slice text) {
     return count;
 }
 
-/* Turns rising offsets into counts of the tokens before them. Tokenizers add and drop white space,
- * so it is not counted; and counting from the end errs early where they compose characters. */
+/* Tokenizers add and drop white space, so it is not counted; and counting from the end errs early
+ * where they compose characters. */
+size_t prompt_tokens_before(const prompt *self, const tokenizer *vocabulary, size_t offset) {
+    const size_t in_text = count_solid(slice_from(buffer_slice(&self->text.text), offset));
+    size_t token = self->tokens.count;
+    for (size_t in_tokens = 0; in_tokens < in_text && token > 0;)
+        in_tokens += count_solid(tokenizer_piece(vocabulary, self->tokens.items[--token]));
+    return token;
+}
+
+size_t prompt_offset_behind(const prompt *self, const tokenizer *vocabulary, size_t token_count) {
+    size_t in_tokens = 0, offset = self->text.text.size;
+    for (size_t i = token_count; i < self->tokens.count; i++)
+        in_tokens += count_solid(tokenizer_piece(vocabulary, self->tokens.items[i]));
+    while (in_tokens > 0 && offset > 0)
+        in_tokens -= !is_space(self->text.text.data[--offset]);
+    return offset;
+}
+
+/* `points` are offsets, or 0 where one is not known. */
 static void set_branch_points(const tokenizer *vocabulary, size_t *points, size_t count,
                               prompt *self) {
-    const slice text = buffer_slice(&self->text.text);
-    size_t offset = text.size, token = self->tokens.count, in_text = 0, in_tokens = 0;
-    for (size_t i = count; i-- > 0;) {
-        if (points[i] == 0 || points[i] > offset) {
-            points[i] = 0;
-            continue;
-        }
-        in_text += count_solid(slice_range(text, points[i], offset));
-        offset = points[i];
-        while (in_tokens < in_text && token > 0)
-            in_tokens += count_solid(tokenizer_piece(vocabulary, self->tokens.items[--token]));
-        /* The token before the first question may merge with the start of another question. */
-        points[i] = i == 0 && token > 0 ? token - 1 : token;
+    for (size_t i = 0; i < count; i++) {
+        const bool known = points[i] > 0 && points[i] <= self->text.text.size;
+        points[i] = known ? prompt_tokens_before(self, vocabulary, points[i]) : 0;
     }
+    /* The token before the first question may merge with the start of another question. */
+    points[0] -= points[0] > 0;
     for (size_t i = 0, last = 0; i < count; i++)
         if (points[i] > last && points[i] < self->tokens.count)
             last = self->branch_points[self->branch_point_count++] = points[i];

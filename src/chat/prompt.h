@@ -21,3 +21,7 @@ stoker_status prompt_build(const dialect *form, const tokenizer *vocabulary,
                            const stoker_request *request, const stoker_observer *observer,
                            arena *memory, prompt *built, stoker_error *error);
 void prompt_free(prompt *self);
+
+/* Between offsets in the text and counts of tokens. Both err towards the start. */
+size_t prompt_tokens_before(const prompt *self, const tokenizer *vocabulary, size_t offset);
+size_t prompt_offset_behind(const prompt *self, const tokenizer *vocabulary, size_t token_count);

@@ -13,6 +13,7 @@ static stoker_event next_entry(stoker_reply *self) {
         .text = slice_range(buffer_slice(&self->heard.entry_text), entry->begin, entry->end),
         .usage = self->usage,
     };
+    recall_hear(&self->asked, &event);
     if (entry->type == STOKER_EVENT_CALL) {
         call_id_write(self->form, machine_entropy(), self->call_id);
         self->calls_sent++;
@@ -70,6 +71,7 @@ stoker_status stoker_reply_next(stoker_reply *reply, int timeout_ms, stoker_even
         const int wait_ms = timeout_ms < 0 ? -1 : milliseconds_until(deadline);
         TRY(engine_job_next(reply->job, wait_ms, event, error));
         event->usage.reasoning_tokens = reply->usage.reasoning_tokens;
+        recall_place_miss(&reply->asked, &event->usage.miss);
         reply->usage = event->usage;
         if (event->type == STOKER_EVENT_END) {
             take_end(reply, event->finish);
@@ -89,6 +91,9 @@ void stoker_reply_free(stoker_reply *reply) {
     /* The engine's thread uses the guide until its job is freed. */
     if (reply->job)
         engine_job_free(reply->job);
+    if (reply->ended && reply->entries_sent == reply->heard.entries.count && !reply->calls_sent)
+        recall_prepare_next_turn(&reply->asked);
+    recall_free(&reply->asked);
     guide_free(reply->steering);
     transcript_free(&reply->heard);
     arena_free(&reply->memory);

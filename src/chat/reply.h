@@ -2,7 +2,7 @@
 #pragma once
 
 #include "chat/guide.h"
-#include "chat/history.h"
+#include "chat/recall.h"
 
 struct stoker_reply {
     /* Set by whoever submits the job. The rest starts zeroed. */
@@ -12,6 +12,7 @@ struct stoker_reply {
     guide *steering;
     engine_job *job;
     transcript heard;
+    recall asked;
 
     size_t entries_sent;
     int calls_sent;

@@ -11,6 +11,7 @@ stoker_request invocation_request(const invocation *call, const stoker_sampling 
         .max_tokens = call->max_tokens,
         .reasoning = call->reasoning,
         .reasoning_budget = call->reasoning_budget,
+        .prepares_next_turn = !call->no_preparing,
     };
 }
 
@@ -52,6 +53,8 @@ static void print_speeds(const stoker_usage *usage) {
     buffer_printf(&line, "[prompt: %d tokens", usage->prompt_tokens);
     if (usage->cached_tokens)
         buffer_printf(&line, ", %d cached", usage->cached_tokens);
+    if (usage->restored_tokens)
+        buffer_printf(&line, " (%d from disk)", usage->restored_tokens);
     if (usage->prompt_seconds > 0)
         buffer_printf(&line, ", %.1f/s",
                       (usage->read_tokens - usage->cached_tokens) / usage->prompt_seconds);

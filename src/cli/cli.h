@@ -32,11 +32,12 @@ typedef struct invocation {
     int max_tokens;                      /* these three as in stoker_request */
     stoker_reasoning reasoning;
     int reasoning_budget;
+    bool no_preparing;
 
     /* Options that invocation_prepare turns into the above. */
     const char *template_file, *gpu_layers;
     int micro_batch;
-    bool all_experts_on_cpu;
+    bool all_experts_on_cpu, no_disk_cache;
     string_list properties, vulkan_options, bias_texts;
     const stoker_logit_bias *biases;
 } invocation;
@@ -55,9 +56,9 @@ typedef struct command {
     int (*run)(invocation *call);
 } command;
 
-extern const command run_command, chat_command, serve_command, agent_command, bench_command,
-    tokenize_command, perplexity_command, pull_command, quantize_command, inspect_command,
-    devices_command, doctor_command, manual_command, completions_command;
+extern const command cache_command, run_command, chat_command, serve_command, agent_command,
+    bench_command, tokenize_command, perplexity_command, pull_command, quantize_command,
+    inspect_command, devices_command, doctor_command, manual_command, completions_command;
 
 /* ---- main.c ---- */
 

@@ -177,6 +177,30 @@ static int devices(invocation *call) {
     return print_report(call, report_text, describe_devices);
 }
 
+static int cache(invocation *call) {
+    const string_list *operands = &call->arguments.operands;
+    const bool clear = operands->count > 0;
+    if (clear && strcmp(operands->items[0], "clear") != 0)
+        return print_usage_error(call, "the only action is clear, not \"%s\"", operands->items[0]);
+    char *folder;
+    uint64_t bytes;
+    stoker_error error;
+    if (stoker_disk_cache(clear, &folder, &bytes, &error) != STOKER_OK)
+        return print_failure(&error);
+    printf("%s%s of prompts in %s\n", clear ? "deleted " : "", size_text_of(bytes).text, folder);
+    stoker_free(folder);
+    return EXIT_SUCCESS;
+}
+
+const command cache_command = {
+    .name = "cache",
+    .operands = "[clear]",
+    .max_operands = 1,
+    .summary = "Show or delete the prompts that are kept on disk",
+    .examples = "stoker cache\nstoker cache clear\n",
+    .run = cache,
+};
+
 const command pull_command = {
     .name = "pull",
     .operands = "REPO[:QUANT]",

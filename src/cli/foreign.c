@@ -28,7 +28,7 @@ static const struct {
      "all requests share one prompt cache, which needs no tuning"},
     {{"--slot-save-path", "--prompt-cache*"}, "--disk-cache keeps prompts between runs"},
     {{"--rope-*", "--yarn-*", "--override-kv"}, "these values come from the model's file alone"},
-    {{"--draft*", "--spec-*", "-ngld", "-devd", "-hfd", "-lcs", "-lcd", "--lookup-cache-*"},
+    {{"--draft*", "--spec-*", "-ngld", "-hfd", "-lcs", "-lcd", "--lookup-cache-*"},
      "drafts are on and size themselves; -md adds a draft model, and --no-draft turns them off"},
     {{"--samplers", "--sampl*-seq", "--mirostat*", "--typical*", "--xtc-*", "--dynatemp-*",
       "--top-n*sigma", "--adaptive-*"},

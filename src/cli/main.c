@@ -5,9 +5,10 @@
 #include <stdlib.h>
 
 const command *const commands[] = {
-    &run_command,        &chat_command,     &serve_command,  &agent_command,       &bench_command,
-    &perplexity_command, &tokenize_command, &pull_command,   &quantize_command,    &inspect_command,
-    &devices_command,    &doctor_command,   &manual_command, &completions_command, NULL,
+    &run_command,      &chat_command,       &serve_command,       &agent_command,
+    &bench_command,    &perplexity_command, &tokenize_command,    &pull_command,
+    &quantize_command, &inspect_command,    &cache_command,       &devices_command,
+    &doctor_command,   &manual_command,     &completions_command, NULL,
 };
 
 option_tables tables_of(const command *chosen) {

@@ -86,7 +86,7 @@ static int answer_once(invocation *call, stoker_model *model, const run_input *i
     request.schema = own->schema;
     request.grammar = own->grammar || own->grammar_file ? buffer_slice(&input->grammar).data : NULL;
     request.ignore_eos = own->ignore_eos;
-    request.transient = true;
+    request.transient = !call->model.disk_cache;
 
     stoker_error error;
     answer given = {0};
@@ -101,6 +101,7 @@ static int load_and_answer(invocation *call, bool converse, const run_input *inp
     if (!converse && !own->raw && !slice_trim(buffer_slice(&input->prompt)).size)
         return print_usage_error(call, "the prompt is empty");
     call->model.parallel = 1;
+    call->no_preparing |= !converse;
     /* Ctrl-C ends the process here, so nothing has to wait for a long step. */
     if (!converse && !call->model.batch)
         call->model.batch = WHOLE_BATCH;

@@ -84,6 +84,16 @@ const option reply_options[] = {
      AT(bias_texts)},
     {"--no-draft", NULL, "Never guess tokens ahead; the reply is the same either way", OPTION_FLAG,
      AT(model.no_drafts)},
+    {"-md --model-draft", "PATH", "A small model with the same vocabulary, to guess tokens ahead",
+     OPTION_STRING, AT(model.draft_model)},
+    {"-devd --device-draft", "NAME", "Where that runs (default: with the model)", OPTION_STRING,
+     AT(model.draft_device)},
+    {"--disk-cache", "SIZE", "Most that all models keep of their prompts on disk, for a week",
+     OPTION_SIZE, AT(model.disk_cache), .fallback = "10G"},
+    {"--no-disk-cache", NULL, "Neither keep prompts on disk nor read them from there", OPTION_FLAG,
+     AT(no_disk_cache)},
+    {"--no-prepare", NULL, "Do not use idle time to prepare a conversation's next turn",
+     OPTION_FLAG, AT(no_preparing)},
     {0},
 };
 
@@ -179,6 +189,10 @@ static stoker_status read_options(invocation *call, stoker_error *error) {
         model->device = "cpu";
     if (call->all_experts_on_cpu)
         model->cpu_expert_layers = INT_MAX;
+    if (call->no_disk_cache || !(call->command->uses & USES_REPLY))
+        model->disk_cache = 0;
+    if (model->no_drafts && model->draft_model)
+        return FAIL(error, STOKER_INVALID, "-md asks for drafts, and --no-draft for none");
     translate_limits(call);
     TRY(read_gpu_layers(call, error));
     return read_biases(call, error);

@@ -3,10 +3,17 @@
 
 #include <math.h>
 
+enum {
+    MOST_REPLAYED =
+        5,         /* with more rows to run again after wrong drafts, a step takes no new ones */
+    LONG_COPY = 3, /* a copy of this length is a better bet than a model's guesses */
+};
+
 /* What the clock needs to know about a step. */
 typedef struct step_load {
     int replies, extra_rows; /* extra ones are drafts, and rows run again after a wrong draft */
     double reply_work, prompt_work;
+    double guess_seconds; /* that a model took to make drafts */
     bool limited;
 } step_load;
 
@@ -66,19 +73,10 @@ static bool make_room(scheduler *self, engine_job *job, int rows) {
 
 static void add_part(scheduler *self, step_part part, int rows, int outputs, bool is_prompt) {
     const sequence *place = &part.job->place;
-    const step_limits *limits = &self->plan->options.limits;
     step_sequence *added = &self->sequences[self->step.sequence_count];
-    *added = (step_sequence){
-        .id = place->id,
-        .first_row = self->step.row_count,
-        .row_count = rows,
-        .position = place->position,
-        .output_count = outputs,
-        .is_prompt = is_prompt,
-        .state = MAX(place->state, 0),
-    };
-    for (page_pool pool = 0; pool < POOL_COUNT; pool++)
-        added->pages[pool] = limits->pages[pool] ? place->pages[pool] : NULL;
+    *added = link_rows(&self->link, place, rows, outputs);
+    added->first_row = self->step.row_count;
+    added->is_prompt = is_prompt;
     memcpy(self->tokens + added->first_row, part.job->tokens + place->position,
            (size_t)rows * sizeof(int32_t));
     self->parts[self->step.sequence_count++] = part;
@@ -86,13 +84,38 @@ static void add_part(scheduler *self, step_part part, int rows, int outputs, boo
     self->step.output_count += outputs;
 }
 
+static int guess_by_model(scheduler *self, engine_job *job, draft_odds odds, int limit,
+                          step_load *load) {
+    limit = MIN(limit, MAX_GUESSES);
+    if (!cache_reserve(self->pages, &job->place, pending_rows(job) + limit))
+        return 0;
+    const double start = clock_seconds();
+    const guess_input input = {&job->place, job->tokens, job->count, self->drafts.plain_seconds};
+    const int drafts = guesser_propose(self->model, &input, odds, limit, job->tokens + job->count);
+    load->guess_seconds += clock_seconds() - start;
+    return drafts;
+}
+
 /* Puts guesses after the job's tokens, and returns how many there is room to run. */
-static int add_drafts(scheduler *self, engine_job *job, int replies, int room) {
-    const int limit = MIN(room, job->limit - job->count - 1);
-    const int drafts = drafter_propose(&job->guesses, &self->drafts, job->tokens, job->count,
-                                       replies, limit, job->tokens + job->count);
-    return drafts && 1 + drafts <= cache_step_limit(self->pages, &job->place) &&
-                   cache_reserve(self->pages, &job->place, 1 + drafts) &&
+static int add_drafts(scheduler *self, engine_job *job, int replies, int room, step_load *load) {
+    const int pending = pending_rows(job);
+    int limit = MIN(room, job->limit - job->count - 1);
+    limit = MIN(limit, MIN(MAX_DRAFT + 1, cache_step_limit(self->pages, &job->place)) - pending);
+    if (limit <= 0 || pending - 1 > MOST_REPLAYED || self->drafts.plain_seconds == 0)
+        return 0;
+    const draft_odds odds =
+        draft_odds_of(&self->drafts, replies, pending - 1, !self->plan->cache.states);
+    int32_t copy[MAX_DRAFT];
+    const int copied = drafter_propose(&job->guesses, &self->drafts, odds, limit, copy);
+    /* Beside other replies, the weights are read for several rows already. */
+    int drafts = self->model && replies == 1 && copied < LONG_COPY
+                     ? guess_by_model(self, job, odds, limit, load)
+                     : 0;
+    if (drafts == 0) {
+        drafts = copied;
+        memcpy(job->tokens + job->count, copy, (size_t)copied * sizeof *copy);
+    }
+    return drafts && cache_reserve(self->pages, &job->place, pending + drafts) &&
                    cache_save_state(self->pages, &job->place)
                ? drafts
                : 0;
@@ -111,9 +134,8 @@ static void gather_replies(scheduler *self, step_load *load) {
         const int rows = MIN(pending_rows(job), rows_left(self) - later);
         if (!make_room(self, job, rows))
             break;
-        const int room = MIN(rows_left(self), outputs_left(self)) - later - 1;
-        const int drafts =
-            may_draft && pending_rows(job) == 1 ? add_drafts(self, job, replies, room) : 0;
+        const int room = MIN(rows_left(self) - rows, outputs_left(self) - 1) - later;
+        const int drafts = may_draft ? add_drafts(self, job, replies, room, load) : 0;
         add_part(self, (step_part){job, drafts}, rows + drafts,
                  rows == pending_rows(job) ? 1 + drafts : 0, false);
         load->replies++;
@@ -140,9 +162,10 @@ static int output_rows(const engine_job *job, int rows) {
 }
 
 static void gather_prompts(scheduler *self, step_load *load) {
-    const double allowance = self->plan->fixed_batch && !load->replies
-                                 ? INFINITY
-                                 : pace_allowance(&self->pace, load->replies > 0);
+    /* A request that arrives during a preparation should hardly notice it. */
+    const bool brief = load->replies || (self->running && self->running->is_preparation);
+    const double allowance =
+        self->plan->fixed_batch && !brief ? INFINITY : pace_allowance(&self->pace, brief);
     engine_job *job;
     while (rows_left(self) && outputs_left(self) && !load->limited && (job = next_prompt(self))) {
         const int position = job->place.position;
@@ -258,11 +281,14 @@ static void visit_part(scheduler *self, engine_job *job, const step_sequence *ro
 
 static void note_prompt(scheduler *self, engine_job *job, int end) {
     const int read = MIN(end, job->prompt_count);
-    if (read <= job->usage.read_tokens)
+    stoker_usage *usage = &job->usage;
+    if (read <= usage->read_tokens || job->is_preparation)
         return;
-    self->totals.prompt_tokens += (uint64_t)(read - job->usage.read_tokens);
-    job->usage.read_tokens = read;
-    job->usage.prompt_seconds = clock_seconds() - job->started_at;
+    self->totals.prompt_tokens += (uint64_t)(read - usage->read_tokens);
+    usage->read_tokens = read;
+    usage->prompt_seconds = clock_seconds() - job->started_at;
+    usage->miss.seconds = usage->prompt_seconds * usage->miss.tokens /
+                          MAX(job->prompt_count - usage->cached_tokens, 1);
 }
 
 static void absorb(scheduler *self, const step_result *result) {
@@ -283,10 +309,9 @@ static void absorb(scheduler *self, const step_result *result) {
                      rows->row_count - part->drafts + accepted);
         if (job->place.position == job->limit)
             finish(job, STOKER_FINISH_MAX_TOKENS);
-        /* A NaN stays behind in the pages, where it would spoil their next owners. */
         if (job->outcome.status == STOKER_DEVICE)
-            self->fault = job->outcome;
-        if (job->over || job->outcome.status != STOKER_OK)
+            scheduler_retire_spoilt(self, job);
+        else if (job->over || job->outcome.status != STOKER_OK)
             scheduler_retire(self, job, true);
         else
             job_publish(job);
@@ -295,11 +320,14 @@ static void absorb(scheduler *self, const step_result *result) {
 
 static void record_time(scheduler *self, const step_load *load, double seconds) {
     const double prompt_share = load->prompt_work / (load->prompt_work + load->reply_work);
-    self->totals.prompt_seconds += seconds * prompt_share;
+    if (self->running->is_preparation)
+        self->running->prepared_seconds += seconds;
+    else
+        self->totals.prompt_seconds += seconds * prompt_share;
     self->totals.generation_seconds += seconds * (1 - prompt_share);
     pace_record(&self->pace, load->prompt_work, load->limited, seconds);
     if (load->prompt_work == 0)
-        draft_record_step(&self->drafts, load->extra_rows, seconds);
+        draft_record_step(&self->drafts, load->extra_rows, seconds - load->guess_seconds);
 }
 
 void scheduler_step(scheduler *self) {
@@ -309,15 +337,16 @@ void scheduler_step(scheduler *self) {
     self->step_count++;
     gather_replies(self, &load);
     gather_prompts(self, &load);
-    if (self->step.row_count == 0 || self->fault.status != STOKER_OK)
+    if (self->step.row_count == 0 || self->link.fault.status != STOKER_OK)
         return;
     self->step.top_k = choose_top_k(self);
 
     step_result result = {0};
     stoker_error failure = {0};
-    failure.status = self->plan->target.backend->run(self->device, &self->step, &result, &failure);
+    failure.status =
+        self->plan->target.backend->run(self->link.device, &self->step, &result, &failure);
     if (failure.status == STOKER_DEVICE) {
-        self->fault = failure;
+        self->link.fault = failure;
     } else if (failure.status != STOKER_OK) {
         for (int i = 0; i < self->step.sequence_count; i++) {
             self->parts[i].job->outcome = failure;

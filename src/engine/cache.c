@@ -52,14 +52,13 @@ static cache_page *page_at(const cache *self, const sequence *owner, int index) 
 
 /* ---- Windows ---- */
 
-/* The index of the first page that a row at `position` reads or writes. */
-static int window_start(const cache *self, int position) {
+int cache_window_start(const cache *self, int position) {
     return MAX(position - self->shape.window + 1, 0) / PAGE_TOKENS;
 }
 
 static bool in_window(const cache *self, const cache_page *page, int position) {
     return self->shape.window && page != &self->root &&
-           page->start / PAGE_TOKENS >= window_start(self, position);
+           page->start / PAGE_TOKENS >= cache_window_start(self, position);
 }
 
 static bool window_survives(const cache *self, const cache_page *last, int position) {
@@ -224,6 +223,16 @@ static void remove_page(cache *self, cache_page *page) {
     slots_release(&self->page_slots, page_number(self, page));
 }
 
+/* Removes the descendants of `top`, none of which has users. */
+static void remove_below(cache *self, cache_page *top) {
+    for (cache_page *page = top; page != top || top->child;) {
+        cache_page *next = page->child ? page->child : page->parent;
+        if (!page->child)
+            remove_page(self, page);
+        page = next;
+    }
+}
+
 /* Takes the last page of the branch that was used longest ago, so a conversation shrinks from its
  * end, and only by as much as is needed. */
 static bool evict_page(cache *self) {
@@ -328,6 +337,15 @@ cache_match cache_find(cache *self, const char *scope, const int32_t *tokens, in
     return best;
 }
 
+int cache_match_slot(const cache *self, const cache_match *match, slot_kind kind, int index) {
+    if (kind == SLOT_STATE)
+        return match->snapshot->state;
+    const cache_page *page = match->page;
+    while (page->start > index * PAGE_TOKENS)
+        page = page->parent;
+    return kind == SLOT_FULL_PAGE ? page_number(self, page) : page->window_page;
+}
+
 void sequence_mark(sequence *owner, int position, bool shared) {
     for (int i = 0; i < owner->mark_count; i++) {
         if (owner->marks[i].position == position) {
@@ -362,12 +380,12 @@ static bool fork_last_page(cache *self, sequence *owner) {
 
 bool cache_open(cache *self, sequence *owner, const cache_match *match) {
     const int position = match->position;
-    const bool must_fork =
-        position % PAGE_TOKENS && (owner->transient || !can_extend(match->page, position));
+    const bool must_fork = position % PAGE_TOKENS && (owner->transient || owner->restoring ||
+                                                      !can_extend(match->page, position));
     owner->id = ++self->clock;
     owner->position = position;
     owner->page_count = DIV_UP(position, PAGE_TOKENS);
-    owner->first_window_page = window_start(self, position);
+    owner->first_window_page = cache_window_start(self, position);
     owner->state = owner->saved_state = -1;
     hold_window(self, match->page, position);
     for (cache_page *page = match->page; page != &self->root; page = page->parent) {
@@ -381,7 +399,7 @@ bool cache_open(cache *self, sequence *owner, const cache_match *match) {
     bool opened = !self->shape.states || owner->state >= 0;
     if (opened && match->snapshot)
         self->mover.copy_state(self->mover.self, match->snapshot->state, owner->state);
-    if (!owner->transient)
+    if (!owner->transient && !owner->restoring)
         review_snapshots(self, owner);
     opened = opened && (!must_fork || fork_last_page(self, owner));
     if (!opened)
@@ -441,7 +459,8 @@ void cache_commit(cache *self, sequence *owner, const int32_t *tokens, int rows,
     for (int i = 0; i < owner->mark_count; i++)
         if (owner->marks[i].position > before && owner->marks[i].position <= owner->position)
             take_snapshot(self, owner, owner->marks[i], false);
-    while (self->shape.window && owner->first_window_page < window_start(self, owner->position)) {
+    while (self->shape.window &&
+           owner->first_window_page < cache_window_start(self, owner->position)) {
         const int index = owner->first_window_page++;
         release_window_page(self, page_at(self, owner, index));
         owner->pages[POOL_WINDOW][index] = -1;
@@ -456,6 +475,24 @@ void cache_close(cache *self, sequence *owner, bool intact) {
     release_state(self, &owner->saved_state);
     shorten(self, owner, 0);
     owner->position = 0;
+}
+
+void cache_close_spoilt(cache *self, sequence *owner) {
+    int shared = 0;
+    while (shared < owner->page_count && page_at(self, owner, shared)->users > 1)
+        shared++;
+    cache_page *first_own = shared < owner->page_count ? page_at(self, owner, shared) : NULL;
+    cache_close(self, owner, false);
+    if (first_own && first_own->parent) {
+        remove_below(self, first_own);
+        remove_page(self, first_own);
+    }
+    const slots *const pools[SLOT_KINDS] = {&self->page_slots, &self->window_slots,
+                                            &self->state_slots};
+    for (slot_kind kind = 0; kind < SLOT_KINDS; kind++)
+        for (int slot = 0; slot < pools[kind]->high; slot++)
+            if (!slots_is_taken(pools[kind], slot))
+                self->mover.wipe(self->mover.self, kind, slot);
 }
 
 /* ---- The whole ---- */
@@ -480,12 +517,7 @@ stoker_status cache_create(const cache_shape *shape, cache_mover mover, cache **
 }
 
 void cache_clear(cache *self) {
-    for (cache_page *page = self->root.child; page && page != &self->root;) {
-        cache_page *next = page->child ? page->child : page->parent;
-        if (!page->child)
-            remove_page(self, page);
-        page = next == &self->root ? self->root.child : next;
-    }
+    remove_below(self, &self->root);
 }
 
 void cache_free(cache *self) {

@@ -5,8 +5,7 @@
  * windows cannot rewind; for those models a snapshot makes one position a place to resume from. */
 #pragma once
 
-#include "base/error.h"
-#include "graph/step.h"
+#include "backend/backend.h"
 
 typedef struct cache cache;
 
@@ -23,6 +22,7 @@ typedef struct cache_mover {
     void *self;
     void (*copy_page)(void *self, page_pool pool, int from, int to);
     void (*copy_state)(void *self, int from, int to);
+    void (*wipe)(void *self, slot_kind kind, int slot);
 } cache_mover;
 
 typedef struct cache_usage {
@@ -42,6 +42,7 @@ typedef struct sequence {
     /* Set by the owner. */
     const char *scope;
     bool transient;             /* nobody else finds its work, and none of it is kept */
+    bool restoring;             /* its owner fills its pages, and only its end is a valid place */
     int32_t *pages[POOL_COUNT]; /* each with room for the whole context */
     /* The rest is the cache's. */
     mark marks[MAX_MARKS];
@@ -71,6 +72,10 @@ cache_usage cache_get_usage(const cache *self);
 int cache_spare_pages(const cache *self);
 
 cache_match cache_find(cache *self, const char *scope, const int32_t *tokens, int count);
+/* The slot of a match's state, or of its page number `index`. */
+int cache_match_slot(const cache *self, const cache_match *match, slot_kind kind, int index);
+/* The index of the first page that a row at `position` reads or writes in a window. */
+int cache_window_start(const cache *self, int position);
 
 /* Marks beyond MAX_MARKS are dropped. */
 void sequence_mark(sequence *owner, int position, bool shared);
@@ -89,9 +94,15 @@ bool cache_save_state(cache *self, sequence *owner);
 void cache_commit(cache *self, sequence *owner, const int32_t *tokens, int rows, int kept);
 /* `intact` is false after a failed step, which leaves the state unknown. */
 void cache_close(cache *self, sequence *owner, bool intact);
+/* Closes a sequence that may have left numbers behind that are not finite. What no other open
+ * sequence shares with it goes, and every free slot is wiped. */
+void cache_close_spoilt(cache *self, sequence *owner);
 
 static inline int common_prefix(const int32_t *a, const int32_t *b, int limit) {
     int count = 0;
+    while (count + PAGE_TOKENS <= limit &&
+           memcmp(a + count, b + count, PAGE_TOKENS * sizeof *a) == 0)
+        count += PAGE_TOKENS;
     while (count < limit && a[count] == b[count])
         count++;
     return count;

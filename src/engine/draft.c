@@ -31,7 +31,29 @@ void draft_record_step(draft_record *record, int extra_rows, double seconds) {
     }
 }
 
+draft_odds draft_odds_of(const draft_record *record, int replies, int replayed, bool rewinds) {
+    return (draft_odds){record->row_cost, .replayed = replayed, .rewinds = rewinds, .chance = 1,
+                        .replies = replies};
+}
+
+draft_odds draft_odds_extend(draft_odds odds, double hit_rate) {
+    odds.length++;
+    odds.chance *= hit_rate;
+    odds.guessed += odds.chance;
+    return odds;
+}
+
+double draft_odds_speed(draft_odds odds) {
+    /* Over the cases where the draft goes wrong: the rows before it, and its tokens that stand. */
+    const double left_over =
+        (1 - odds.chance) * (odds.replayed + 1) + odds.guessed - odds.chance * odds.length;
+    const double rows = odds.replayed + odds.length + (odds.rewinds ? 0 : left_over);
+    return (odds.replies + odds.guessed) / (1 + odds.overhead + odds.row_cost * rows) /
+           (odds.length ? required_gain : 1);
+}
+
 void drafter_free(drafter *self) {
+    free(self->text.items);
     free(self->latest);
     free(self->previous.items);
 }
@@ -65,7 +87,7 @@ static bool extend_index(drafter *self, const int32_t *tokens, int count) {
     return true;
 }
 
-void drafter_advance(drafter *self, draft_record *record, const int32_t *tokens, int count) {
+static void find_source(drafter *self, draft_record *record, const int32_t *tokens, int count) {
     const bool hit = self->source && tokens[self->source] == tokens[count - 1];
     if (self->source) {
         float *rate = &record->hit_rate[self->match];
@@ -86,21 +108,30 @@ void drafter_advance(drafter *self, draft_record *record, const int32_t *tokens,
     }
 }
 
-int drafter_propose(const drafter *self, const draft_record *record, const int32_t *tokens,
-                    int count, int replies, int limit, int32_t *draft) {
-    if (!self->source || record->plain_seconds == 0)
-        return 0;
+void drafter_advance(drafter *self, draft_record *record, const int32_t *tokens, int count) {
+    for (; self->own_tokens < count; self->own_tokens++) {
+        if (!ARRAY_PUSH(&self->text, tokens[self->own_tokens])) {
+            self->source = 0;
+            return;
+        }
+    }
+    find_source(self, record, self->text.items, (int)self->text.count);
+}
+
+int drafter_propose(const drafter *self, const draft_record *record, draft_odds odds, int limit,
+                    int32_t *draft) {
+    const int count = (int)self->text.count;
     int length = 0;
-    double best_speed = replies * required_gain, expected = replies, chance = 1;
-    for (int i = 0; i < MIN(limit, MAX_DRAFT); i++) {
+    double best_speed = draft_odds_speed(odds);
+    for (int i = 0; self->source && i < MIN(limit, MAX_DRAFT); i++) {
         /* A source that runs into the draft itself repeats with that period. */
         const int from = self->source + i;
-        draft[i] = from < count ? tokens[from] : draft[from - count];
-        chance *= record->hit_rate[MIN(self->match + i, MAX_DRAFT_MATCH)];
-        expected += chance;
-        const double speed = expected / (1 + record->row_cost * (i + 1));
-        if (speed > best_speed) {
-            best_speed = speed;
+        draft[i] = from < count ? self->text.items[from] : draft[from - count];
+        if (draft[i] < 0)
+            break;
+        odds = draft_odds_extend(odds, record->hit_rate[MIN(self->match + i, MAX_DRAFT_MATCH)]);
+        if (draft_odds_speed(odds) > best_speed) {
+            best_speed = draft_odds_speed(odds);
             length = i + 1;
         }
     }

@@ -3,15 +3,19 @@
 
 #include "base/machine.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 /* Seconds between tries to load a failed device again, while no request asks for it. */
 static const double first_retry = 1, last_retry = 60;
+/* Saving waits for this long a pause, so that an agent's quick rounds do not each write a snapshot.
+ */
+static const double pause_before_saving = 1;
 
 struct engine {
     scheduler work; /* the thread's alone */
     thread worker;
-    double retry_at, retry_delay;
+    double retry_at, retry_delay, save_at;
 
     doorbell bell; /* its lock guards the rest */
     engine_job *arrived;
@@ -23,7 +27,8 @@ struct engine {
 static void publish(engine *self) {
     stoker_model_stats stats = scheduler_get_stats(&self->work);
     mutex_lock(&self->bell.lock);
-    stats.waiting += job_list_count(self->arrived);
+    for (const engine_job *job = self->arrived; job; job = job->next)
+        stats.waiting += !job->is_preparation;
     self->stats = stats;
     mutex_unlock(&self->bell.lock);
     while (self->work.finished) {
@@ -33,19 +38,19 @@ static void publish(engine *self) {
     }
 }
 
-/* Takes in new jobs, and sleeps first if `idle`. Returns false when the engine is to stop. */
-static bool answer_door(engine *self, bool idle) {
+/* Takes in new jobs, after sleeping until `wake_at` or the bell. Returns false when the engine is
+ * to stop. */
+static bool answer_door(engine *self, double wake_at) {
     doorbell *bell = &self->bell;
     mutex_lock(&bell->lock);
-    while (idle && !bell->rung && !self->stopping) {
-        if (self->work.device)
+    while (wake_at > 0 && !bell->rung && !self->stopping) {
+        if (wake_at == INFINITY)
             condition_wait(&bell->signal, &bell->lock);
-        else if (self->work.waiting ||
-                 !condition_wait_until(&bell->signal, &bell->lock, self->retry_at))
+        else if (!condition_wait_until(&bell->signal, &bell->lock, wake_at))
             break;
     }
     bell->rung = false;
-    job_list_append(&self->work.waiting, self->arrived);
+    scheduler_add(&self->work, self->arrived);
     self->arrived = NULL;
     const bool stopping = self->stopping;
     mutex_unlock(&bell->lock);
@@ -65,26 +70,44 @@ static void reload(engine *self) {
     self->retry_at = clock_seconds() + self->retry_delay;
 }
 
+/* Does what can wait until no job runs, and returns when to look again. */
+static double use_idle_time(engine *self) {
+    archive *disk = self->work.disk;
+    if (!disk || !archive_has_work(disk))
+        return INFINITY;
+    if (clock_seconds() < self->save_at)
+        return self->save_at;
+    archive_save_next(disk);
+    return INFINITY;
+}
+
 static void *work(void *argument) {
     engine *self = argument;
     scheduler *jobs = &self->work;
     machine_keep_on_fast_cores(MAX(jobs->plan->footprint.threads, 1));
-    for (bool idle = true; answer_door(self, idle);) {
-        if (!jobs->device && (jobs->waiting || clock_seconds() >= self->retry_at))
+    for (double wake_at = INFINITY; answer_door(self, wake_at);) {
+        if (!jobs->link.device && (jobs->waiting || clock_seconds() >= self->retry_at))
             reload(self);
         scheduler_admit(jobs);
         publish(self);
-        idle = !jobs->running;
-        if (!idle)
+        wake_at = jobs->running ? 0 : use_idle_time(self);
+        if (jobs->running) {
             scheduler_step(jobs);
+            self->save_at = clock_seconds() + pause_before_saving;
+        }
         if (scheduler_handle_fault(jobs)) {
             self->retry_delay = first_retry;
             self->retry_at = clock_seconds() + first_retry;
         }
+        if (!jobs->link.device)
+            wake_at = jobs->waiting ? 0 : self->retry_at;
         publish(self);
     }
+    scheduler_cancel_preparations(jobs);
     scheduler_admit(jobs); /* every job has been cancelled */
     publish(self);
+    if (jobs->disk)
+        archive_flush(jobs->disk);
     return NULL;
 }
 
@@ -105,6 +128,7 @@ stoker_status engine_create(const engine_plan *plan, engine **created, stoker_er
     if (status == STOKER_OK)
         status = scheduler_load(&self->work, error);
     if (status == STOKER_OK) {
+        scheduler_open_disk(&self->work, &self->bell);
         publish(self);
         status = thread_start(&self->worker, work, self, error);
     }
@@ -166,6 +190,19 @@ stoker_status engine_submit(engine *self, const engine_request *request, engine_
     TRY(enqueue(self, created, error));
     *job = created;
     return STOKER_OK;
+}
+
+void engine_prepare(engine *self, const engine_request *request) {
+    engine_request reading = *request;
+    reading.max_tokens = -1;
+    engine_job *job;
+    if (create_job(self, &reading, &job, NULL) != STOKER_OK)
+        return;
+    job->is_preparation = true;
+    mutex_lock(&self->bell.lock);
+    job_list_append(&self->arrived, job);
+    mutex_unlock(&self->bell.lock);
+    doorbell_ring(&self->bell);
 }
 
 stoker_status engine_evaluate(engine *self, const int32_t *tokens, size_t count, size_t first,

@@ -17,7 +17,7 @@ typedef struct token_guide {
     void *self;
     /* The only token that may come next, or -1. */
     int32_t (*forced)(void *self);
-    /* The engine samples freely first, and asks for the mask only if this refuses the token. */
+    /* The engine samples freely first, and asks for the mask only if this refuses many draws. */
     bool (*allows)(void *self, int32_t token);
     /* Sets bit `t % 64` of word `t / 64` for each token allowed. The words start zeroed. */
     void (*mask)(void *self, uint64_t *allowed);
@@ -48,7 +48,7 @@ typedef struct engine_request {
 
 /* Loads the weights. The plan and all that it points to outlive the engine. */
 stoker_status engine_create(const engine_plan *plan, engine **created, stoker_error *error);
-/* Free its jobs first. */
+/* Free its jobs first. Waits until the cache is on disk. */
 void engine_free(engine *self);
 stoker_model_stats engine_get_stats(engine *self);
 
@@ -59,6 +59,10 @@ stoker_status engine_evaluate(engine *self, const int32_t *tokens, size_t count,
 /* Fails with STOKER_OVERFLOW or STOKER_BUSY before any work. */
 stoker_status engine_submit(engine *self, const engine_request *request, engine_job **job,
                             stoker_error *error);
+
+/* Reads a prompt into the cache when there is nothing else to do, unless it is there already. Any
+ * request interrupts that, and it is given up after two minutes of work. */
+void engine_prepare(engine *self, const engine_request *request);
 
 /* Like stoker_reply_next, but the only events are NONE, PROGRESS, TOKEN and END. */
 stoker_status engine_job_next(engine_job *job, int timeout_ms, stoker_event *event,

@@ -1,6 +1,7 @@
 #include "engine/job.h"
 
 #include "base/machine.h"
+#include "engine/digest.h"
 #include "engine/sampler.h"
 
 #include <stdlib.h>
@@ -80,7 +81,11 @@ stoker_status job_create(const engine_request *request, int vocabulary, int cont
     own->end_tokens = copy_items(memory, own->end_tokens, own->end_token_count, sizeof(int32_t));
     own->sampling.biases = copy_items(memory, own->sampling.biases, own->sampling.bias_count,
                                       sizeof(stoker_logit_bias));
-    own->cache_scope = arena_string(memory, own->cache_scope ? own->cache_scope : "");
+    /* A scope may be a secret, and goes to disk. */
+    const slice scope = slice_of(own->cache_scope);
+    own->cache_scope =
+        scope.size ? arena_string(memory, digest_text_of(digest_of(scope.data, scope.size)).text)
+                   : "";
     own->top_logprobs = MIN(own->top_logprobs, vocabulary);
     own->logprobs |= own->top_logprobs > 0;
     if (own->sampling.seed < 0)

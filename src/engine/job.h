@@ -27,6 +27,7 @@ struct engine_job {
     stoker_logits_visitor *visit; /* set for an evaluation */
     void *visit_user;
     int first_visited;
+    bool is_preparation; /* it has no reader, and runs only while no other job does */
     doorbell *bell;
     double submitted_at;
 
@@ -43,6 +44,7 @@ struct engine_job {
     drafter guesses;
     stoker_usage usage;
     double started_at, first_token_at; /* 0 until then */
+    double prepared_seconds;
     bool over;
     stoker_finish finish;
     stoker_error outcome; /* with `finish`, the reader's once `ended` is set */

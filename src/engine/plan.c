@@ -96,7 +96,8 @@ static uint64_t device_room(const device *target, uint64_t budget) {
     if (!target->shares_host_memory)
         return budget ? MIN(budget, target->memory_free) : room;
     /* The user's figure stands for host memory, where others can be paged out. */
-    const uint64_t available = machine_memory_available();
+    uint64_t available = machine_memory_available();
+    available -= MIN(available / 8, UINT64_C(2) << 30); /* for the user's other programs */
     return budget ? MIN(budget, MAX(target->memory_total, room))
            : room ? MIN(room, available)
                   : available;
@@ -227,6 +228,9 @@ static stoker_status fit(engine_plan *plan, const stoker_model_options *options,
     const backend_footprint *costs = &plan->footprint;
     const int wanted = chosen->context;
     double room = (double)plan->options.memory - (double)costs->weights - (double)costs->scratch;
+    if (plan->disk_cache) /* one slot at a time is on its way there */
+        room -= (double)MAX(costs->saved[SLOT_STATE],
+                            MAX(costs->saved[SLOT_FULL_PAGE], costs->saved[SLOT_WINDOW_PAGE]));
     sizes least = {options->context ? wanted : MIN(wanted, USEFUL_CONTEXT), chosen->rows,
                    MAX(options->parallel, 1), LEAST_SNAPSHOTS};
     /* Paging weights is slow, so it is only for a model that leaves no room for a useful context.
@@ -376,8 +380,10 @@ stoker_status plan_for_device(const plan_request *request, const device *target,
                           .target = *target,
                           .options = plan_device_options(request, target),
                           .fixed_batch = options->batch > 0,
-                          .drafts = !options->no_drafts};
+                          .drafts = !options->no_drafts,
+                          .disk_cache = options->disk_cache};
     plan->options.memory = device_room(target, options->memory);
+    plan->options.memory -= MIN(request->reserved, plan->options.memory / 8 * 7);
 
     int wanted =
         options->context ? options->context : CLAMP(model->trained_context, 1, MAX_CONTEXT);

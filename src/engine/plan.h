@@ -16,6 +16,8 @@ typedef struct engine_plan {
     bool context_reduced; /* memory holds less than the model's own context */
     bool fixed_batch;     /* the user chose the size of steps */
     bool drafts;
+    uint64_t disk_cache;             /* as in stoker_model_options */
+    const struct engine_plan *draft; /* of a draft model, or NULL; the caller sets it */
 } engine_plan;
 
 /* What a plan is made for. All of it outlives the plan. */
@@ -23,6 +25,7 @@ typedef struct plan_request {
     const graph *model;
     const stoker_model_options *options;
     uint64_t fingerprint; /* as in backend_options */
+    uint64_t reserved;    /* bytes of the budget that a draft model takes */
 } plan_request;
 
 /* The back end's options, less the limits. */

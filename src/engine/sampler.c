@@ -12,6 +12,7 @@ enum {
     BLOCK = 64, /* also the tokens in one word of a mask */
     LANES = 4,
     MAX_DEVICE_TOP_K = 64,
+    MAX_REDRAWS = 32,
 };
 
 /* The width that every processor has, so that this file needs no variants. */
@@ -371,9 +372,17 @@ static stoker_status draw_guided(sampler *self, const sampler_input *input, uint
     if (input->logprobs)
         logits = memcpy(self->working, logits, (size_t)self->vocabulary * sizeof *logits);
     adjust(self, input, logits);
-    TRY(draw(self, logits, input->settings, random, token, error));
-    if (!guide->allows || !guide->mask || guide->allows(guide->self, *token))
-        return STOKER_OK;
+    /* A mask is slow where most tokens are allowed, and there the next draw is likely to be. */
+    for (int draws = 0; draws <= MAX_REDRAWS; draws++) {
+        const stoker_status status = draw(self, logits, input->settings, random, token, error);
+        if (status != STOKER_OK && draws == 0)
+            return status;
+        if (status != STOKER_OK)
+            break;
+        if (!guide->allows || !guide->mask || guide->allows(guide->self, *token))
+            return STOKER_OK;
+        logits[*token] = -INFINITY;
+    }
 
     memset(self->allowed, 0, (size_t)self->blocks * sizeof *self->allowed);
     guide->mask(guide->self, self->allowed);

@@ -1,8 +1,14 @@
 /* Admission, preemption and faults. */
 #include "engine/scheduler.h"
 
+#include "engine/draft_model.h"
+#include "engine/predictor.h"
+
 /* Fewer tokens than this are cheaper to compute again than to wait or stop a step for. */
 enum { WORTH_SHARING = 16 };
+
+enum { MAX_PREPARATIONS = 4 };
+static const double longest_preparation = 120;
 
 void job_list_append(engine_job **list, engine_job *jobs) {
     while (*list)
@@ -32,16 +38,66 @@ static void insert_by_age(engine_job **list, engine_job *job) {
     *list = job;
 }
 
+static engine_job **queue_of(scheduler *self, const engine_job *job) {
+    return job->is_preparation ? &self->preparations : &self->waiting;
+}
+
+static void drop_queued(scheduler *self, engine_job *job) {
+    job_list_append(&self->finished, unlink_job(queue_of(self, job), job));
+}
+
+void scheduler_add(scheduler *self, engine_job *jobs) {
+    while (jobs) {
+        engine_job *job = unlink_job(&jobs, jobs);
+        job_list_append(queue_of(self, job), job);
+    }
+    while (job_list_count(self->preparations) > MAX_PREPARATIONS)
+        drop_queued(self, self->preparations);
+}
+
+void scheduler_cancel_preparations(scheduler *self) {
+    while (self->preparations)
+        drop_queued(self, self->preparations);
+    if (self->running && self->running->is_preparation)
+        self->running->cancelled = true;
+}
+
 void scheduler_preempt(scheduler *self, engine_job *job) {
     cache_close(self->pages, &job->place, true);
-    insert_by_age(&self->waiting, unlink_job(&self->running, job));
+    insert_by_age(queue_of(self, job), unlink_job(&self->running, job));
+    self->drafts.plain_seconds = 0;
+}
+
+static void move_to_finished(scheduler *self, engine_job *job) {
+    job_list_append(&self->finished, unlink_job(&self->running, job));
     self->drafts.plain_seconds = 0;
 }
 
 void scheduler_retire(scheduler *self, engine_job *job, bool intact) {
+    if (intact && !job->place.transient) {
+        journal_add(&self->history, &job->place, job->tokens, job->is_preparation);
+        if (self->plan->drafts)
+            journal_add_reply(&self->history, job->place.scope, job->tokens, job->prompt_count,
+                              job->count);
+    }
+    if (intact && job->usage.generated_tokens)
+        self->spoilt_jobs = 0;
     cache_close(self->pages, &job->place, intact);
-    job_list_append(&self->finished, unlink_job(&self->running, job));
-    self->drafts.plain_seconds = 0;
+    move_to_finished(self, job);
+}
+
+/* A NaN stays behind in pages, where it would spoil their next owners. If wiping them has not
+ * helped, it may be the weights on the device that are damaged. */
+void scheduler_retire_spoilt(scheduler *self, engine_job *job) {
+    if (self->disk && job->usage.cached_tokens)
+        archive_forget(self->disk, job->place.scope, job->tokens, job->usage.cached_tokens);
+    if (self->spoilt_jobs++ || !link_can_save(&self->link)) {
+        self->link.fault = job->outcome;
+        cache_close(self->pages, &job->place, false);
+    } else {
+        cache_close_spoilt(self->pages, &job->place);
+    }
+    move_to_finished(self, job);
 }
 
 /* ---- Admission ---- */
@@ -90,25 +146,49 @@ static void note_start(scheduler *self, engine_job *job) {
     job->started_at = clock_seconds();
     job->usage.queue_seconds = job->started_at - job->submitted_at;
     job->usage.cached_tokens = job->usage.read_tokens = job->place.position;
+    if (job->is_preparation)
+        return;
+    /* A request that limits reuse wants to be computed afresh. */
+    if (!job->visit && !job->request.reuse_limit) {
+        job->usage.miss = journal_find_miss(&self->history, job->place.scope, job->tokens,
+                                            reusable_tokens(job), job->place.position);
+        if (self->plan->drafts)
+            journal_list_replies(&self->history, job->place.scope, &job->guesses.text);
+    }
     self->totals.cached_tokens += (uint64_t)job->place.position;
     self->totals.prompt_tokens += (uint64_t)job->place.position;
     job_publish(job);
 }
 
+/* Returns the match after taking what the disk has. */
+static cache_match restore(scheduler *self, engine_job *job, cache_match match) {
+    const int count = reusable_tokens(job);
+    if (!self->disk || !archive_restore(self->disk, job->place.scope, job->tokens, count, &match))
+        return match;
+    const cache_match deeper = cache_find(self->pages, job->place.scope, job->tokens, count);
+    if (!job->started_at)
+        job->usage.restored_tokens = MAX(deeper.position - match.position, 0);
+    return deeper;
+}
+
 /* Returns false if the job has to wait for room. */
-static bool start(scheduler *self, engine_job *job, const cache_match *match) {
-    if (!fits(self, job, match))
+static bool start(scheduler *self, engine_job *job, cache_match match) {
+    if (!fits(self, job, &match))
         return false;
-    if (match->common >= match->position + PAGE_TOKENS && match->common < reusable_tokens(job))
-        sequence_mark(&job->place, match->common, true);
-    if (!cache_open(self->pages, &job->place, match)) {
+    match = restore(self, job, match);
+    const int count = reusable_tokens(job);
+    const int seen = journal_common(&self->history, job->place.scope, job->tokens, count);
+    const int common = MAX(match.common, seen);
+    if (common >= match.position + PAGE_TOKENS && common < count)
+        sequence_mark(&job->place, common, true);
+    if (!cache_open(self->pages, &job->place, &match)) {
         if (self->running)
             return false;
         (void)FAIL_MEMORY(&job->outcome);
-        job_list_append(&self->finished, unlink_job(&self->waiting, job));
+        drop_queued(self, job);
         return true;
     }
-    insert_by_age(&self->running, unlink_job(&self->waiting, job));
+    insert_by_age(&self->running, unlink_job(queue_of(self, job), job));
     self->drafts.plain_seconds = 0;
     if (!job->started_at)
         note_start(self, job);
@@ -119,71 +199,69 @@ static bool start(scheduler *self, engine_job *job, const cache_match *match) {
     return true;
 }
 
+/* One is needless once its turn has come, or if the cache has nearly all of it. */
+static void start_preparation(scheduler *self) {
+    while (self->preparations && !self->running) {
+        engine_job *job = self->preparations;
+        const char *scope = job->place.scope;
+        const cache_match match = cache_find(self->pages, scope, job->tokens, job->count);
+        if (match.position + WORTH_SHARING > job->count ||
+            journal_common(&self->history, scope, job->tokens, job->count) == job->count)
+            drop_queued(self, job);
+        else
+            start(self, job, match);
+    }
+}
+
 void scheduler_admit(scheduler *self) {
     for (engine_job *job = self->running, *next; job; job = next) {
         next = job->next;
-        if (job->cancelled)
+        if (job->cancelled || job->prepared_seconds > longest_preparation)
             scheduler_retire(self, job, true);
-        else if (job->backlogged)
+        else if (job->backlogged || (job->is_preparation && self->waiting))
             scheduler_preempt(self, job);
     }
     /* A job that waits for room holds back those after it, or small ones could starve it. */
-    bool admitting = self->device != NULL;
+    bool admitting = self->link.device != NULL;
     for (engine_job *job = self->waiting, *next; job; job = next) {
         next = job->next;
         admitting &= job_list_count(self->running) < self->plan->options.limits.sequences;
         if (job->cancelled) {
-            job_list_append(&self->finished, unlink_job(&self->waiting, job));
+            drop_queued(self, job);
         } else if (admitting && !job->backlogged) {
             const cache_match match =
                 cache_find(self->pages, job->place.scope, job->tokens, reusable_tokens(job));
             if (!will_be_computed(self, job, match.position))
-                admitting = start(self, job, &match);
+                admitting = start(self, job, match);
         }
     }
+    if (self->link.device && !self->waiting)
+        start_preparation(self);
 }
 
 /* ---- The device ---- */
 
-/* A copy that fails leaves the accounts wrong, so any failure of one is a fault of the device. */
-static void copy_page(void *context, page_pool pool, int from, int to) {
-    scheduler *self = context;
-    if (self->fault.status == STOKER_OK && self->plan->options.limits.pages[pool])
-        self->fault.status =
-            self->plan->target.backend->copy_page(self->device, pool, from, to, &self->fault);
-}
-
-static void copy_state(void *context, int from, int to) {
-    scheduler *self = context;
-    if (self->fault.status == STOKER_OK)
-        self->fault.status =
-            self->plan->target.backend->copy_state(self->device, from, to, &self->fault);
-}
-
 bool scheduler_handle_fault(scheduler *self) {
-    if (self->fault.status == STOKER_OK)
+    if (self->link.fault.status == STOKER_OK)
         return false;
     report(self->plan->options.observer, STOKER_LOG_WARNING,
-           "%s failed and will be loaded again: %s", self->plan->target.name, self->fault.message);
+           "%s failed and will be loaded again: %s", self->plan->target.name,
+           self->link.fault.message);
     while (self->running) {
-        self->running->outcome = self->fault;
+        self->running->outcome = self->link.fault;
         scheduler_retire(self, self->running, false);
     }
     cache_clear(self->pages);
-    self->plan->target.backend->free(self->device);
-    self->device = NULL;
-    self->fault.status = STOKER_OK;
+    link_unload(&self->link);
+    self->spoilt_jobs = 0;
     return true;
 }
 
 stoker_status scheduler_load(scheduler *self, stoker_error *error) {
-    const engine_plan *plan = self->plan;
     stoker_error failure = {0};
-    failure.status = plan->target.backend->load(&plan->target, plan->model, &plan->options,
-                                                &self->device, &failure);
+    failure.status = link_load(&self->link, &failure);
     if (failure.status == STOKER_OK)
         return STOKER_OK;
-    self->device = NULL;
     for (engine_job *job = self->waiting; job; job = job->next)
         job->outcome = failure;
     job_list_append(&self->finished, self->waiting);
@@ -193,7 +271,7 @@ stoker_status scheduler_load(scheduler *self, stoker_error *error) {
 
 stoker_status scheduler_init(scheduler *self, const engine_plan *plan, stoker_error *error) {
     const step_limits *limits = &plan->options.limits;
-    self->plan = plan;
+    self->plan = self->link.plan = plan;
     self->pace = pace_estimate(plan);
     draft_record_init(&self->drafts);
     self->tokens = ARENA_NEW(&self->memory, int32_t, limits->rows);
@@ -202,13 +280,34 @@ stoker_status scheduler_init(scheduler *self, const engine_plan *plan, stoker_er
     self->sampler = sampler_create(plan->model->vocabulary);
     if (self->memory.failed || !self->sampler)
         return FAIL_MEMORY(error);
-    return cache_create(&plan->cache, (cache_mover){self, copy_page, copy_state}, &self->pages,
-                        error);
+    if (plan->draft || device_predicts(&plan->target)) {
+        guess_source source = predictor_source(&self->link);
+        if (plan->draft)
+            TRY(draft_model_load(plan->draft, &source, error));
+        TRY(guesser_create(source, plan->model->vocabulary, &self->model, error));
+    }
+    return cache_create(&plan->cache, link_mover(&self->link), &self->pages, error);
+}
+
+void scheduler_open_disk(scheduler *self, doorbell *bell) {
+    const archive_setup setup = {&self->link, self->pages, &self->history, bell,
+                                 self->plan->disk_cache};
+    const stoker_observer *observer = self->plan->options.observer;
+    stoker_error error;
+    if (!setup.capacity)
+        return;
+    if (archive_open(&setup, &self->disk, &error) == STOKER_OK)
+        report(observer, STOKER_LOG_INFO, "disk cache: prompts are kept for a week in %s, up to %s",
+               archive_folder(self->disk), size_text_of(setup.capacity).text);
+    else
+        report(observer, STOKER_LOG_WARNING, "prompts are not kept on disk: %s", error.message);
 }
 
 void scheduler_destroy(scheduler *self) {
-    if (self->device)
-        self->plan->target.backend->free(self->device);
+    archive_close(self->disk);
+    guesser_free(self->model);
+    link_unload(&self->link);
+    journal_free(&self->history);
     cache_free(self->pages);
     sampler_free(self->sampler);
     arena_free(&self->memory);
@@ -218,8 +317,9 @@ stoker_model_stats scheduler_get_stats(const scheduler *self) {
     const backend_footprint *costs = &self->plan->footprint;
     const cache_usage usage = cache_get_usage(self->pages);
     stoker_model_stats stats = self->totals;
-    stats.healthy = self->device != NULL;
-    stats.running = job_list_count(self->running);
+    stats.healthy = self->link.device != NULL;
+    stats.running =
+        self->running && self->running->is_preparation ? 0 : job_list_count(self->running);
     stats.waiting = job_list_count(self->waiting);
     stats.cache_capacity = (uint64_t)self->plan->cache.pages * PAGE_TOKENS;
     stats.cache_active = (uint64_t)usage.active_pages * PAGE_TOKENS;

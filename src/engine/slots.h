@@ -22,6 +22,10 @@ static inline bool slots_full(const slots *self) {
     return self->used == self->capacity;
 }
 
+static inline bool slots_is_taken(const slots *self, int number) {
+    return self->taken[number / 64] >> (number % 64) & 1;
+}
+
 /* There must be a free one. */
 static inline int slots_take(slots *self) {
     int word = 0;

@@ -1,6 +1,8 @@
 /* Emits the parts that families share, in as few nodes as the operations allow. */
 #include "families/blocks.h"
 
+#include "families/prediction.h"
+
 #include <math.h>
 
 value embed_from(builder *b, const char *name, int width, float scale) {
@@ -29,6 +31,8 @@ value embed_tokens(builder *b, float scale) {
 void emit_logits(builder *b, value x, const char *norm_name, float scale) {
     const int width = key_size(b, "embedding_length", MAX_WIDTH, REQUIRED);
     const norm last = read_norm(b, norm_name, width);
+    if (b->sends_hidden)
+        send_hidden(b, x, last, false);
     const char *name = has_tensor(b, "output.weight") ? "output" : "token_embd";
     const matrix output = read_matrix(b, name, width, b->graph->vocabulary);
     const value logits = project(b, x, last, scale_matrix(b, output, scale), NO_VALUE);

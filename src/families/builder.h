@@ -29,6 +29,7 @@ typedef struct builder {
     int context; /* the most positions that the graph will run */
     int layer, layer_count;
     int stored_layers; /* with those that only predict further tokens */
+    bool sends_hidden; /* the rows that give the logits also go to the relay, for a predictor */
     int width;
     float epsilon;
     bool *entry_read, *tensor_read;

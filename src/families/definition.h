@@ -7,6 +7,7 @@
 typedef struct family {
     const char *name; /* GGUF's general.architecture */
     void (*build)(builder *b);
+    void (*build_predictor)(builder *b); /* may be NULL */
     checkpoint_format checkpoint;
 } family;
 

@@ -7,6 +7,8 @@
 #include "format/openvino_export.h"
 #include "format/safetensors.h"
 
+#include <stdio.h>
+
 const family *const families[] = {
     &llama_family,         &minicpm_family,  &mistral3_family,    &qwen2_family,
     &qwen3_family,         &qwen3moe_family, &qwen35_family,      &qwen35moe_family,
@@ -103,7 +105,9 @@ static stoker_status find_family(const model_file *file, const family **found,
     return *found ? STOKER_OK : STOKER_UNSUPPORTED;
 }
 
-static stoker_status build_into(graph *model, const model_file *file, int context,
+typedef enum graph_role { ROLE_MODEL, ROLE_SENDING_MODEL, ROLE_PREDICTOR } graph_role;
+
+static stoker_status build_into(graph *model, const model_file *file, int context, graph_role role,
                                 stoker_error *error) {
     const family *kind = NULL;
     TRY(find_family(file, &kind, error));
@@ -112,14 +116,19 @@ static stoker_status build_into(graph *model, const model_file *file, int contex
         .graph = model,
         .architecture = kind->name,
         .context = context,
+        .sends_hidden = role == ROLE_SENDING_MODEL,
         .entry_read = ARENA_NEW(&model->memory, bool, file->entries.count + 1),
         .tensor_read = ARENA_NEW(&model->memory, bool, file->tensors.count + 1),
     };
     if (!b.entry_read || !b.tensor_read)
         return FAIL_MEMORY(error);
     builder_start(&b);
-    kind->build(&b);
-    builder_finish(&b);
+    if (role == ROLE_PREDICTOR) {
+        kind->build_predictor(&b);
+    } else {
+        kind->build(&b);
+        builder_finish(&b);
+    }
     return graph_finish(model, error);
 }
 
@@ -128,7 +137,7 @@ stoker_status family_build_graph(const model_file *file, int context, graph **bu
     graph *model = graph_create();
     if (!model)
         return FAIL_MEMORY(error);
-    const stoker_status status = build_into(model, file, context, error);
+    const stoker_status status = build_into(model, file, context, ROLE_MODEL, error);
     if (status != STOKER_OK) {
         error_prefix(error, "%s", file->path);
         graph_free(model);
@@ -136,4 +145,23 @@ stoker_status family_build_graph(const model_file *file, int context, graph **bu
     }
     *built = model;
     return STOKER_OK;
+}
+
+bool family_has_predictor(const model_file *file) {
+    const family *kind = NULL;
+    if (find_family(file, &kind, NULL) != STOKER_OK || !kind->build_predictor)
+        return false;
+    char key[MAX_NAME];
+    snprintf(key, sizeof key, "%s.nextn_predict_layers", kind->name);
+    return meta_integer(file, key, 0) > 0;
+}
+
+stoker_status family_build_predicting(const model_file *file, int context, graph **model,
+                                      graph **predictor, stoker_error *error) {
+    *model = graph_create();
+    *predictor = graph_create();
+    if (!*model || !*predictor)
+        return FAIL_MEMORY(error);
+    TRY(build_into(*predictor, file, context, ROLE_PREDICTOR, error));
+    return build_into(*model, file, context, ROLE_SENDING_MODEL, error);
 }

@@ -18,6 +18,7 @@ library_sources += files(
   'minicpm.c',
   'mistral3.c',
   'phi3.c',
+  'prediction.c',
   'qwen2.c',
   'qwen3.c',
   'qwen35.c',

@@ -1,5 +1,6 @@
 /* Qwen3.5 and Qwen3.6, dense or with experts: three gated delta nets to each gated attention. */
 #include "families/definition.h"
+#include "families/prediction.h"
 
 #include <math.h>
 
@@ -94,6 +95,14 @@ static void build_dense(builder *b) {
 
 static void build_experts(builder *b) {
     build_layers(b, true);
+}
+
+static void build_predictor(builder *b) {
+    const rope rotation = read_rope(b, (rope_options){0});
+    value x = attention_layer(b, begin_prediction(b), rotation);
+    x = has_tensor(b, "ffn_gate_inp.weight") ? experts_layer(b, x)
+                                             : feed_forward(b, x, "post_attention_norm");
+    end_prediction(b, x);
 }
 
 static const config_rule config_rules[] = {
@@ -210,6 +219,7 @@ static const tensor_rule tensor_rules[] = {
 const family qwen35_family = {
     .name = "qwen35",
     .build = build_dense,
+    .build_predictor = build_predictor,
     .checkpoint = {.classes = {"Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"},
                    .config = config_rules,
                    .import_keys = import_keys,
@@ -219,6 +229,7 @@ const family qwen35_family = {
 const family qwen35moe_family = {
     .name = "qwen35moe",
     .build = build_experts,
+    .build_predictor = build_predictor,
     .checkpoint = {.classes = {"Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"},
                    .config = config_rules,
                    .import_keys = import_keys,

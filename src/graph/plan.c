@@ -11,7 +11,8 @@ static int find_tail(const graph *self) {
     int tail = 0;
     for (int i = 0; i < (int)self->nodes.count; i++) {
         const op_kind kind = self->nodes.items[i].kind;
-        if (kind == OP_EMBED || kind == OP_ATTENTION || kind == OP_CONVOLVE || kind == OP_DELTA)
+        if (kind == OP_EMBED || kind == OP_ATTENTION || kind == OP_CONVOLVE || kind == OP_DELTA ||
+            (kind == OP_SEND && !self->nodes.items[i].output_rows_only))
             tail = i + 1;
     }
     return tail;

@@ -110,6 +110,8 @@ stoker_usage generation_usage(const generation *run) {
         if (i % run->copies == 0) {
             total.prompt_tokens += usage->prompt_tokens;
             total.cached_tokens += usage->cached_tokens;
+            total.restored_tokens += usage->restored_tokens;
+            total.miss = usage->miss.tokens > total.miss.tokens ? usage->miss : total.miss;
             total.read_tokens += usage->read_tokens;
         }
         total.generated_tokens += usage->generated_tokens;
@@ -149,6 +151,14 @@ static void log_reply(const generation *run, int outcome) {
     buffer_printf(&line, ", %s", outcome_names[outcome]);
     if (outcome == OUTCOME_ERROR)
         buffer_printf(&line, ": %s", call->error.message);
+    if (usage.restored_tokens)
+        buffer_printf(&line, "; %d from disk", usage.restored_tokens);
+    if (usage.miss.cause)
+        buffer_printf(&line, "; cache miss: %s at token %d%s%s, so %d were read again in %.2f s",
+                      usage.miss.cause == STOKER_MISS_CHANGED ? "the prompt changed"
+                                                              : "what was kept ends",
+                      usage.miss.position, usage.miss.place[0] ? " " : "", usage.miss.place,
+                      usage.miss.tokens, usage.miss.seconds);
     if (call->ignored.size)
         buffer_printf(&line, "; ignored: %s", call->ignored.data);
     report(&call->service->options->model.observer,

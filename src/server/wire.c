@@ -86,6 +86,14 @@ void write_timings(generation *run, stoker_usage usage) {
     if (usage.drafted_tokens)
         json_format(out, ",'draft_n':%d,'draft_n_accepted':%d", usage.drafted_tokens,
                     usage.accepted_tokens);
+    if (usage.restored_tokens)
+        json_format(out, ",'cache_disk_n':%d", usage.restored_tokens);
+    if (usage.miss.cause) {
+        json_format(out, ",'cache_miss':{'cause':%s,'position':%d,'place':%s,'n':%d",
+                    usage.miss.cause == STOKER_MISS_CHANGED ? "changed" : "evicted",
+                    usage.miss.position, usage.miss.place, usage.miss.tokens);
+        buffer_printf(out, ",\"ms\":%.3f}", 1000 * usage.miss.seconds);
+    }
     buffer_append_char(out, '}');
 }
 

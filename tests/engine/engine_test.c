@@ -302,9 +302,23 @@ static void other_failures_leave_nothing_wrong_behind(void **state) {
         fake.step_failure = STOKER_NO_MEMORY;
         assert_fails(greet(tested, &error), STOKER_NO_MEMORY, "was lost");
         assert_ok(greet(tested, &error));
-        assert_int_equal(fake.loads, 2);
+        assert_int_equal(fake.loads, 1);
         engine_free(tested);
     }
+}
+
+static void a_second_nan_in_a_row_loads_the_device_again(void **state) {
+    (void)state;
+    stoker_error error;
+    running_engine own;
+    engine *tested = start(&own, FAKE_MIXED, (stoker_model_options){0});
+    for (int i = 0; i < 2; i++) {
+        fake.failing_step = fake.steps + 2;
+        assert_fails(greet(tested, &error), STOKER_DEVICE, "not a number");
+    }
+    assert_ok(greet(tested, &error));
+    assert_int_equal(fake.loads, 2);
+    engine_free(tested);
 }
 
 int main(void) {
@@ -319,6 +333,7 @@ int main(void) {
         cmocka_unit_test(a_lost_device_fails_its_jobs_and_then_works_again),
         cmocka_unit_test(health_returns_without_a_request),
         cmocka_unit_test(other_failures_leave_nothing_wrong_behind),
+        cmocka_unit_test(a_second_nan_in_a_row_loads_the_device_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

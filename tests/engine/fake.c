@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { PERIOD = 7, TRAINED_CONTEXT = 32768 };
+enum { POISON = -1, PERIOD = 7, TRAINED_CONTEXT = 32768 };
 
 const fake_kind fake_kinds[FAKE_KINDS] = {
     {"dense", true},
@@ -62,6 +62,16 @@ static int32_t *entry(fake_runner *self, const step_sequence *rows, page_pool po
     return &self->pages[pool][page * PAGE_TOKENS + position % PAGE_TOKENS];
 }
 
+/* As a real NaN does, poison spoils a row from anywhere in its last page. */
+static bool meets_poison(fake_runner *self, const step_sequence *rows, int position) {
+    const page_pool pool = current->full ? POOL_FULL : POOL_WINDOW;
+    const int32_t *page = entry(self, rows, pool, position / PAGE_TOKENS * PAGE_TOKENS);
+    for (int i = 0; i < PAGE_TOKENS; i++)
+        if (page[i] == POISON)
+            return true;
+    return false;
+}
+
 static void write_output(fake_runner *self, const step *all, const step_sequence *rows, int count,
                          int output) {
     uint64_t hash = current->recurrent ? self->states[rows->state] : 0;
@@ -77,6 +87,8 @@ static void write_output(fake_runner *self, const step *all, const step_sequence
         if (rank < all->top_k)
             self->top[(output + 1) * all->top_k - 1 - rank] = next;
     }
+    if (meets_poison(self, rows, count - 1))
+        logits[1] = self->top[(size_t)output * (size_t)all->top_k].logit = NAN;
 }
 
 static void run_sequence(fake_runner *self, const step *all, const step_sequence *rows,
@@ -111,13 +123,16 @@ static stoker_status run(runner *loaded, const step *rows, step_result *result,
         clock_sleep(0.002);
     fake.rows += rows->row_count;
     int output = 0;
+    if (failing && fake.step_failure == STOKER_OK) {
+        const step_sequence *first = rows->sequences;
+        *entry(self, first, current->full ? POOL_FULL : POOL_WINDOW,
+               first->position / PAGE_TOKENS * PAGE_TOKENS + PAGE_TOKENS - 1) = POISON;
+    }
     for (int i = 0; i < rows->sequence_count; i++)
         run_sequence(self, rows, &rows->sequences[i], &output);
     REQUIRE(output == rows->output_count);
     if (failing && fake.step_failure != STOKER_OK)
         return FAIL(error, (stoker_status)fake.step_failure, "the fake device was lost");
-    if (failing)
-        self->logits[1] = self->top[0].logit = NAN;
     *result = rows->top_k && fake.steps % 2 ? (step_result){.top = self->top}
                                             : (step_result){self->logits};
     return STOKER_OK;
@@ -140,6 +155,33 @@ static stoker_status copy_state(runner *loaded, int from, int to, stoker_error *
     return STOKER_OK;
 }
 
+static void *slot_at(fake_runner *self, slot_kind kind, int slot, size_t *size) {
+    REQUIRE(slot >= 0 &&
+            slot < (kind == SLOT_STATE ? self->limits.states : self->limits.pages[kind]));
+    *size = kind == SLOT_STATE ? sizeof(uint64_t) : PAGE_TOKENS * sizeof(int32_t);
+    return (char *)(kind == SLOT_STATE ? (void *)self->states : self->pages[kind]) +
+           (size_t)slot * *size;
+}
+
+static stoker_status save(runner *loaded, slot_kind kind, int slot, void *bytes,
+                          stoker_error *error) {
+    (void)error;
+    size_t size;
+    const void *held = slot_at(loaded, kind, slot, &size);
+    memcpy(bytes, held, size);
+    fake.saves++;
+    return STOKER_OK;
+}
+
+static stoker_status restore(runner *loaded, slot_kind kind, int slot, const void *bytes,
+                             stoker_error *error) {
+    (void)error;
+    size_t size;
+    void *held = slot_at(loaded, kind, slot, &size);
+    memcpy(held, bytes, size);
+    return STOKER_OK;
+}
+
 static stoker_status check(const device *target, const graph *model, const backend_options *options,
                            backend_footprint *footprint, stoker_error *error) {
     (void)target, (void)model, (void)options, (void)error;
@@ -151,6 +193,9 @@ static stoker_status check(const device *target, const graph *model, const backe
         .state = current->recurrent ? FAKE_UNIT : 0,
         .key_type = "tokens",
         .value_type = "tokens",
+        .saved = {current->full ? PAGE_TOKENS * sizeof(int32_t) : 0,
+                  current->window ? PAGE_TOKENS * sizeof(int32_t) : 0,
+                  current->recurrent ? sizeof(uint64_t) : 0},
     };
     return STOKER_OK;
 }
@@ -193,6 +238,8 @@ stoker_status fake_plan(fake_model *model, int kind, stoker_model_options option
         .run = run,
         .copy_page = copy_page,
         .copy_state = copy_state,
+        .save = save,
+        .restore = restore,
         .free = free_runner,
     };
     static const device target = {&fake_backend, "fake", .kind = DEVICE_DISCRETE_GPU,
@@ -209,7 +256,8 @@ stoker_status fake_plan(fake_model *model, int kind, stoker_model_options option
     network->state_floats = current->recurrent;
     network->vocabulary = FAKE_VOCABULARY;
     network->trained_context = TRAINED_CONTEXT;
-    return plan_for_device(&(plan_request){network, &model->options}, &target, &model->plan, error);
+    return plan_for_device(&(plan_request){network, &model->options, 1}, &target, &model->plan,
+                           error);
 }
 
 void fill_random(int32_t *tokens, int count, uint64_t *seed) {

@@ -19,8 +19,9 @@ extern const fake_kind fake_kinds[FAKE_KINDS];
 
 /* Any thread may use these. fake_plan resets them. */
 typedef struct fake_controls {
-    atomic_int steps, rows, loads;
-    atomic_int failing_step; /* counted from 1; it gives `step_failure`, or else a NaN */
+    atomic_int steps, rows, loads, saves;
+    atomic_int
+        failing_step; /* counted from 1; it gives `step_failure`, or else leaves a NaN in a page */
     atomic_int step_failure;
     atomic_bool fail_loads, fail_copies, hold_steps;
     atomic_int highest_page;

@@ -1,7 +1,9 @@
 unit_tests += {
+  'archive': files('archive_test.c', 'fake.c', 'rig.c'),
+  'draft': files('draft_test.c', 'fake.c', 'rig.c'),
   'engine': files('engine_test.c', 'fake.c'),
   'sampler': files('sampler_test.c'),
-  'scheduler': files('scheduler_test.c', 'fake.c'),
+  'scheduler': files('scheduler_test.c', 'fake.c', 'rig.c'),
 }
 
 # test_reuse.py runs this.

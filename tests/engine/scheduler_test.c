@@ -1,169 +1,7 @@
-/* The scheduler and the cache, turned by hand on one thread over the fake back end. */
-#include "fake.h"
-
-#include "base/random.h"
-#include "tests/unit.h"
-
-#include <stdlib.h>
-
-enum { CONTEXT = 1024, WEIGHT_UNITS = 101 };
-
-typedef struct rig {
-    int kind;
-    fake_model model;
-    scheduler work;
-    doorbell bell;
-    uint64_t seed;
-} rig;
-
-static rig *rig_create(int kind, stoker_model_options options) {
-    stoker_error error;
-    rig *self = calloc(1, sizeof *self);
-    assert_non_null(self);
-    self->kind = kind;
-    mutex_init(&self->bell.lock);
-    condition_init(&self->bell.signal);
-    options.context = options.context ? options.context : CONTEXT;
-    assert_ok(fake_plan(&self->model, kind, options, false, &error));
-    assert_ok(scheduler_init(&self->work, &self->model.plan, &error));
-    assert_ok(scheduler_load(&self->work, &error));
-    return self;
-}
-
-static void turn(rig *self) {
-    self->work.drafts.row_cost = 0.01; /* the fake's own timing says nothing */
-    scheduler_admit(&self->work);
-    if (self->work.running)
-        scheduler_step(&self->work);
-    assert_false(scheduler_handle_fault(&self->work));
-    while (self->work.finished) {
-        engine_job *job = self->work.finished;
-        self->work.finished = job->next;
-        job_end(job);
-    }
-}
-
-/* Every count must come back to zero. */
-static void rig_free(rig *self) {
-    turn(self);
-    assert_true(!self->work.running && !self->work.waiting);
-    cache_usage usage = cache_get_usage(self->work.pages);
-    assert_int_equal(usage.active_pages, 0);
-    assert_int_equal(usage.states, fake_kinds[self->kind].recurrent ? usage.snapshots : 0);
-    cache_clear(self->work.pages);
-    usage = cache_get_usage(self->work.pages);
-    assert_int_equal(usage.pages + usage.window_pages + usage.states + usage.snapshots, 0);
-    scheduler_destroy(&self->work);
-    free(self);
-}
-
-static engine_job *submit(rig *self, engine_request request) {
-    stoker_error error;
-    engine_job *job = NULL;
-    assert_ok(job_create(&request, FAKE_VOCABULARY, self->model.plan.options.limits.context,
-                         &self->bell, &job, &error));
-    job->owners++;
-    job_list_append(&self->work.waiting, job);
-    return job;
-}
-
-static void assert_right(const rig *self, const engine_job *job) {
-    assert_int_equal(job->outcome.status, STOKER_OK);
-    for (int i = job->prompt_count; i < job->count; i++)
-        if (job->tokens[i] != fake_next_token(self->kind, job->tokens, i))
-            fail_msg("%s: token %d is wrong", fake_kinds[self->kind].name, i);
-}
-
-static void complete(rig *self, engine_job *job) {
-    for (int turns = 0; !job->ended; turns++) {
-        assert_in_range(turns, 0, 100000);
-        turn(self);
-    }
-    assert_right(self, job);
-}
-
-/* Runs a request alone, and appends its reply to `tokens` if that is not NULL. */
-static stoker_usage ask(rig *self, engine_request request, int32_t *tokens) {
-    engine_job *job = submit(self, request);
-    complete(self, job);
-    if (tokens)
-        memcpy(tokens, job->tokens, (size_t)job->count * sizeof *tokens);
-    const stoker_usage usage = job->usage;
-    engine_job_free(job);
-    return usage;
-}
-
-static int cached(rig *self, const int32_t *tokens, int count) {
-    return ask(self, greedy_request(tokens, count, 3), NULL).cached_tokens;
-}
-
-#define EACH_KIND(kind) for (int kind = 0; kind < FAKE_KINDS; kind++)
+/* Reuse of the cache in memory, and sharing the device. */
+#include "rig.h"
 
 /* ---- Any order of events ---- */
-
-enum { SLOTS = 7, TOPICS = 3 };
-
-typedef struct crowd {
-    engine_job *jobs[SLOTS];
-    int32_t topics[TOPICS][CONTEXT]; /* prompts are their prefixes, and replies are written back */
-    int topic_of[SLOTS];
-    int cached, accepted, preempted, completed;
-} crowd;
-
-static void join(rig *self, crowd *all, int slot) {
-    uint64_t *seed = &self->seed;
-    const int context = self->model.plan.options.limits.context;
-    const int count = 1 + (int)random_below(seed, (uint32_t)context - 1);
-    int32_t *topic = all->topics[all->topic_of[slot] = (int)random_below(seed, TOPICS)];
-    if (random_below(seed, 3) == 0)
-        fill_random(topic + random_below(seed, (uint32_t)count), 1, seed);
-    const size_t points[] = {(size_t)count / 128 * 32, (size_t)count / 32 * 32};
-    engine_request request = greedy_request(topic, count, (int)random_below(seed, 150) - 5);
-    request.branch_points = points;
-    request.branch_point_count = random_below(seed, 3);
-    request.transient = random_below(seed, 8) == 0;
-    request.cache_scope = random_below(seed, 8) ? NULL : "other";
-    request.reuse_limit = random_below(seed, 8) ? 0 : random_below(seed, (uint32_t)count);
-    all->jobs[slot] = submit(self, request);
-}
-
-static void leave(rig *self, crowd *all, int slot) {
-    engine_job *job = all->jobs[slot];
-    assert_right(self, job);
-    if (job->ended)
-        assert_int_equal(job->count, job->limit);
-    memcpy(all->topics[all->topic_of[slot]], job->tokens, (size_t)job->count * sizeof(int32_t));
-    all->cached += job->usage.cached_tokens;
-    all->accepted += job->usage.accepted_tokens;
-    all->completed += job->ended;
-    engine_job_free(job);
-    all->jobs[slot] = NULL;
-}
-
-static void stir(rig *self, crowd *all) {
-    fill_random(all->topics[0], CONTEXT, &self->seed);
-    memcpy(all->topics[1], all->topics[0], sizeof all->topics[0]);
-    fill_random(all->topics[2], CONTEXT, &self->seed);
-    for (int event = 0; event < 1500; event++) {
-        const int slot = (int)random_below(&self->seed, SLOTS);
-        const uint32_t dice = random_below(&self->seed, 60);
-        if (!all->jobs[slot])
-            join(self, all, slot);
-        else if (all->jobs[slot]->ended || dice == 0)
-            leave(self, all, slot);
-        else if (dice == 1 && self->work.running)
-            scheduler_preempt(&self->work, self->work.running);
-        turn(self);
-        for (const engine_job *job = self->work.waiting; job; job = job->next)
-            all->preempted += job->started_at > 0;
-    }
-    for (int slot = 0; slot < SLOTS; slot++) {
-        if (all->jobs[slot]) {
-            complete(self, all->jobs[slot]);
-            leave(self, all, slot);
-        }
-    }
-}
 
 static void replies_are_right_and_counts_return_to_zero(void **state) {
     (void)state;
@@ -174,15 +12,13 @@ static void replies_are_right_and_counts_return_to_zero(void **state) {
             /* From the least memory that loads at all, to plenty. */
             stoker_model_options options = {.context = 200 + 29 * trial,
                                             .batch = (int[]){4, 37, 128, 512}[trial % 4],
-                                            .parallel = 2 + trial % 3,
-                                            .memory = WEIGHT_UNITS * FAKE_UNIT};
-            fake_model probe;
-            while (fake_plan(&probe, kind, options, false, NULL) != STOKER_OK)
-                options.memory += FAKE_UNIT;
-            options.memory += (uint64_t)(trial % 5 * (trial % 5)) * 4 * FAKE_UNIT;
+                                            .parallel = 2 + trial % 3};
+            options.memory =
+                least_memory(kind, options) + (uint64_t)(trial % 5 * (trial % 5)) * 4 * FAKE_UNIT;
             rig *self = rig_create(kind, options);
             self->seed = (uint64_t)trial;
-            stir(self, &all);
+            choose_topics(&all, &self->seed);
+            stir(self, &all, 1500);
             rig_free(self);
         }
         assert_true(all.cached > 1000 && all.accepted > 100);
@@ -369,6 +205,30 @@ static void memory_is_touched_only_as_needed(void **state) {
 
 /* ---- Sharing the device ---- */
 
+static void a_nan_ends_only_its_own_job(void **state) {
+    (void)state;
+    EACH_KIND(kind) {
+        rig *self = rig_create(kind, (stoker_model_options){.no_drafts = true});
+        int32_t tokens[3][200];
+        fill_random(tokens[0], 200, &self->seed);
+        fill_random(tokens[1], 200, &self->seed);
+        fill_random(tokens[2], 200, &self->seed);
+        cached(self, tokens[2], 200);
+        engine_job *spoilt = submit(self, greedy_request(tokens[0], 200, 50));
+        engine_job *beside = submit(self, greedy_request(tokens[1], 200, 200));
+        while (spoilt->usage.generated_tokens < 3)
+            turn(self);
+        fake.failing_step = fake.steps + 1;
+        complete(self, beside);
+        assert_int_equal(spoilt->outcome.status, STOKER_DEVICE);
+        assert_int_equal(cached(self, tokens[2], 200), 199);
+        assert_int_equal(cached(self, tokens[0], 200), 0);
+        engine_job_free(spoilt);
+        engine_job_free(beside);
+        rig_free(self);
+    }
+}
+
 static void a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt(void **state) {
     (void)state;
     rig *self = rig_create(FAKE_DENSE, (stoker_model_options){.context = 8192, .no_drafts = true});
@@ -444,61 +304,6 @@ static void a_reader_that_stalls_gives_way(void **state) {
     rig_free(self);
 }
 
-/* ---- Drafts ---- */
-
-static bool count_token(void *counter, int32_t token) {
-    (void)token;
-    return ++*(int *)counter < 400;
-}
-
-static void drafts_save_steps_and_change_no_sampled_token(void **state) {
-    (void)state;
-    EACH_KIND(kind) {
-        int32_t tokens[2][500];
-        int steps[2];
-        for (int plain = 0; plain < 2; plain++) {
-            rig *self = rig_create(kind, (stoker_model_options){.no_drafts = plain});
-            fill_random(tokens[plain], 100, &self->seed);
-            int seen = 0;
-            engine_request request = greedy_request(tokens[plain], 100, 0);
-            request.sampling =
-                (stoker_sampling){0.5F, 40, 1, 0, 1.05F, .penalty_window = 9, .seed = 5};
-            request.guide = (token_guide){&seen, .accept = count_token};
-            engine_job *job = submit(self, request);
-            while (!job->ended)
-                turn(self);
-            assert_int_equal(job->finish, STOKER_FINISH_STOP);
-            assert_int_equal(job->count, 500);
-            memcpy(tokens[plain], job->tokens, sizeof tokens[plain]);
-            steps[plain] = fake.steps;
-            engine_job_free(job);
-            rig_free(self);
-        }
-        assert_memory_equal(tokens[0], tokens[1], sizeof tokens[0]);
-        assert_true(steps[0] < steps[1] * 9 / 10);
-    }
-}
-
-static void drafting_stops_when_it_does_not_pay(void **state) {
-    (void)state;
-    int32_t tokens[400], draft[MAX_DRAFT];
-    uint64_t seed = 1;
-    fill_random(tokens, 200, &seed);
-    memcpy(tokens + 200, tokens, 200 * sizeof *tokens);
-    draft_record record;
-    draft_record_init(&record);
-    draft_record_step(&record, 0, 1);
-    drafter guesses = {0};
-    for (int count = 200; count <= 300; count++)
-        drafter_advance(&guesses, &record, tokens, count);
-    assert_int_equal(drafter_propose(&guesses, &record, tokens, 300, 1, 99, draft), MAX_DRAFT);
-    assert_memory_equal(draft, tokens + 300, sizeof draft);
-    for (int i = 0; i < 20; i++)
-        draft_record_step(&record, 4, 5);
-    assert_int_equal(drafter_propose(&guesses, &record, tokens, 300, 1, 99, draft), 0);
-    drafter_free(&guesses);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(replies_are_right_and_counts_return_to_zero),
@@ -511,11 +316,10 @@ int main(void) {
         cmocka_unit_test(eviction_takes_the_end_of_the_oldest_conversation),
         cmocka_unit_test(the_instructions_outlive_the_conversation_that_first_read_them),
         cmocka_unit_test(memory_is_touched_only_as_needed),
+        cmocka_unit_test(a_nan_ends_only_its_own_job),
         cmocka_unit_test(a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt),
         cmocka_unit_test(jobs_that_outgrow_the_cache_together_all_finish),
         cmocka_unit_test(a_reader_that_stalls_gives_way),
-        cmocka_unit_test(drafts_save_steps_and_change_no_sampled_token),
-        cmocka_unit_test(drafting_stops_when_it_does_not_pay),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

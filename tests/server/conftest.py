@@ -1,9 +1,12 @@
+import dataclasses
 import itertools
 from contextlib import ExitStack
 
 import pytest
-from scripted_model import write_scripted_model
+from scripted_model import CHATML, write_scripted_model
 from server_process import ServerProcess
+from shape_model import write_shape_model
+from shapes import SHAPES
 
 pytest.register_assert_rewrite("server.support")
 
@@ -40,3 +43,21 @@ def serve(launch):
 def server(launch, scripted):
     with launch("-m", scripted) as running:
         yield running
+
+
+@pytest.fixture(scope="session", params=["lfm2.5-350m", "qwen3.5-4b", "gpt-oss-20b"])
+def hybrid_flags(request, tmp_path_factory):
+    """A model whose state cannot rewind, under a template that drops earlier thinking."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    shape = SHAPES[request.param]
+    sizes = {"layers": 4, "width": 64, "ff": 64, "heads": 2, "kv_heads": 1, "head_size": 64}
+    if shape.experts:
+        sizes |= {"layers": 2, "experts": 2, "used_experts": 1, "expert_ff": 64}
+    shape = dataclasses.replace(shape, **sizes, vocabulary=512, context=16384, tied=False)
+    in_last_turn = (
+        "message.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role')"
+    )
+    template = folder / "template.jinja"
+    template.write_text(CHATML.replace("if message.reasoning_content", f"if {in_last_turn}"))
+    model = write_shape_model(folder / "hybrid.gguf", shape, "Q8_0")
+    return "-m", model, "--chat-template-file", template

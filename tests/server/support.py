@@ -49,6 +49,15 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+def tool_round(result, **assistant):
+    function = {"name": "weather", "arguments": '{"city":"Oslo"}'}
+    calls = [{"id": "a", "type": "function", "function": function}]
+    return [
+        {"role": "assistant", "content": None, "tool_calls": calls, **assistant},
+        {"role": "tool", "tool_call_id": "a", "content": result},
+    ]
+
+
 def chat(server, text, **fields):
     """The choice of a chat completion, checked to be the same whole and streamed."""
     body = {"messages": user(text) if isinstance(text, str) else text, **fields}

@@ -1,9 +1,9 @@
 """Kinds of fault that users have reported against other servers.
 
-Foreign pages are in test_refusals.py; a retried prompt and a lost device in test_running.py.
+Foreign pages are in test_refusals.py; a retried prompt and a lost device in test_running.py;
+a restored cache in test_cache.py.
 """
 
-import dataclasses
 import json
 import re
 import subprocess
@@ -11,18 +11,18 @@ from pathlib import Path
 
 import pytest
 from scripted_model import CHATML, CHATML_MARKERS, write_scripted_model
-from server.support import CHAT, CODE, GREETING, SCHEMA, THOUGHT, TOOLS, chat, usage, user
-from shape_model import write_shape_model
-from shapes import SHAPES
-
-
-def tool_round(result, **assistant):
-    function = {"name": "weather", "arguments": '{"city":"Oslo"}'}
-    calls = [{"id": "a", "type": "function", "function": function}]
-    return [
-        {"role": "assistant", "content": None, "tool_calls": calls, **assistant},
-        {"role": "tool", "tool_call_id": "a", "content": result},
-    ]
+from server.support import (
+    CHAT,
+    CODE,
+    GREETING,
+    SCHEMA,
+    THOUGHT,
+    TOOLS,
+    chat,
+    tool_round,
+    usage,
+    user,
+)
 
 
 @pytest.mark.parametrize("character", ["Z", " ", "\n", ".", "字"])
@@ -147,22 +147,9 @@ def test_a_schema_binds_the_answer_and_not_the_thinking(server):
     assert (reply["reasoning_content"], json.loads(reply["content"])) == (THOUGHT, {"city": "Oslo"})
 
 
-@pytest.fixture(scope="module", params=["lfm2.5-350m", "qwen3.5-4b", "gpt-oss-20b"])
-def hybrid(request, launch, tmp_path_factory):
-    """A model whose state cannot rewind, under a template that drops earlier thinking."""
-    folder = tmp_path_factory.mktemp("hybrid")
-    shape = SHAPES[request.param]
-    sizes = {"layers": 4, "width": 64, "ff": 64, "heads": 2, "kv_heads": 1, "head_size": 64}
-    if shape.experts:
-        sizes |= {"layers": 2, "experts": 2, "used_experts": 1, "expert_ff": 64}
-    shape = dataclasses.replace(shape, **sizes, vocabulary=512, context=16384, tied=False)
-    in_last_turn = (
-        "message.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role')"
-    )
-    template = folder / "template.jinja"
-    template.write_text(CHATML.replace("if message.reasoning_content", f"if {in_last_turn}"))
-    model = write_shape_model(folder / "hybrid.gguf", shape, "Q8_0")
-    with launch("-m", model, "--chat-template-file", template) as running:
+@pytest.fixture(scope="module")
+def hybrid(launch, hybrid_flags):
+    with launch(*hybrid_flags) as running:
         yield running
 
 
