@@ -69,7 +69,7 @@ def test_cpu_plugin(build, tiny_gguf, tmp_path, name, expected):
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_gpu_plugin_compiles_and_fuses(build, stoker, tmp_path, pretend_gpu, name):
     model = TINY_MODELS[name]
-    if model.config["head_dim"] == 32:  # below the smallest that the attention kernels take
+    if model.config.get("head_dim") == 32:  # below the smallest that the attention kernels take
         model = model.changed(head_dim=64)
     path = write_gguf(stoker, model, tmp_path / "model.gguf", "Q8_0")
     kernels = list_kernels(build, path, "gpu", tmp_path, pretend_gpu)
@@ -77,7 +77,7 @@ def test_gpu_plugin_compiles_and_fuses(build, stoker, tmp_path, pretend_gpu, nam
     assert "loop" not in kernels
     # Without XMX the plugin has no attention kernel with sinks.
     config = model.config
-    head_size = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     if head_size >= 64 and model.architecture != "gpt-oss":
         assert kernels["scaled_dot_product_attention"] == kernels["kv_cache"] // 2
         assert "broadcast" not in kernels

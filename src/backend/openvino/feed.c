@@ -76,9 +76,9 @@ static void fill_mask(const kv_cache *cache, const piece *rows, uint16_t *out) {
         const int position = rows->position + row;
         const int first = cache->window ? position - cache->window + 1 : 0;
         for (int slot = 0; slot < slots; slot++)
-            *out++ = (held[slot] >= first) & (held[slot] < rows->position) ? 0 : MASKED;
+            *out++ = ((held[slot] >= first) & (held[slot] < rows->position)) ? 0 : MASKED;
         for (int other = 0; other < count; other++)
-            *out++ = (rows->position + other >= first) & (other <= row) ? 0 : MASKED;
+            *out++ = ((rows->position + other >= first) & (other <= row)) ? 0 : MASKED;
     }
 }
 
