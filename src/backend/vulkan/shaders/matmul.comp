@@ -225,8 +225,11 @@ void finish(uint token_tile) {
 
 void main() {
     const uint first_token = gl_WorkGroupID.x * TOKENS;
-    batch = ROUTED ? Batches(args.batches).at[gl_WorkGroupID.x]
-                   : expert_batch(gl_WorkGroupID.z, first_token, min(args.tokens - first_token, TOKENS), 0);
+    // Debian 12's glslc writes invalid code for a ?: between a buffer's struct and a local one.
+    if (ROUTED)
+        batch = Batches(args.batches).at[gl_WorkGroupID.x];
+    else
+        batch = expert_batch(gl_WorkGroupID.z, first_token, min(args.tokens - first_token, TOKENS), 0);
     if (batch.count == 0)
         return;
     load_levels();

@@ -35,7 +35,9 @@ void fetch(uint round, uint side) {
     const uint unit = unit_at(round), row = LANE % TILE_ROWS;
     const uint index = SUMS_EXPERTS ? unit % GROUPS : unit;
     const uint slot = first_token * USED + unit / GROUPS;
-    const expert_choice choice = SUMS_EXPERTS ? Choices(args.choices).at[slot] : expert_choice(stacked, 1);
+    expert_choice choice = expert_choice(stacked, 1);
+    if (SUMS_EXPERTS)
+        choice = Choices(args.choices).at[slot];
     const address first_tile =
         tile_address(choice.expert * DIV_UP(args.rows, TILE_ROWS) + gl_WorkGroupID.x * ROW_TILES);
     UNROLL(i, ROW_TILES)
