@@ -79,7 +79,8 @@ def test_back_ends_work_together(build, stoker, checkpoint, device, placement, n
         pytest.skip(f"there is no device {device}")
     experts = TINY_MODELS[name].has_experts
     schedules = list(SCHEDULES)[-1:]
-    check_file(build, checkpoint(name), placed(*placement, kv="f16"), HALF, experts, schedules)
+    kv = "" if "reference" in placement[0] else "f16"
+    check_file(build, checkpoint(name), placed(*placement, kv=kv), HALF, experts, schedules)
 
 
 @pytest.mark.parametrize(
