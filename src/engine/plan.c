@@ -103,6 +103,11 @@ static uint64_t device_room(const device *target, uint64_t budget) {
                   : available;
 }
 
+/* What a draft model leaves of some room. */
+static uint64_t beside_draft(const plan_request *request, uint64_t room) {
+    return room - MIN(request->reserved, room / 8 * 7);
+}
+
 static stoker_status too_little_memory(const engine_plan *plan, const sizes *least,
                                        const stoker_model_options *options, stoker_error *error) {
     const backend_footprint *costs = &plan->footprint;
@@ -279,12 +284,17 @@ static bool view_limit(const engine_plan *plan, const plan_request *request, int
         view->target = layout->members[limit].target;
         view->options.memory = is_remote(&view->target) ? view->target.memory_free
                                                         : device_room(&view->target, budget);
+        const char *drafter = request->options->draft_device;
+        if (drafter && slice_starts_with(slice_of(view->target.name), slice_of(drafter)))
+            view->options.memory = beside_draft(request, view->options.memory);
         return first == limit;
     }
     const bool is_host = limit == layout->member_count;
     view->target = (device){
         .name = "this machine", .memory_total = machine_memory_total(), .shares_host_memory = true};
-    view->options.memory = is_host ? device_room(&view->target, budget) : budget;
+    view->options.memory =
+        beside_draft(request, is_host ? device_room(&view->target, budget) : budget);
+    memcpy(view->footprint.saved, plan->footprint.saved, sizeof view->footprint.saved);
     return first >= 0 && (is_host || budget);
 }
 
@@ -357,7 +367,7 @@ stoker_status plan_fits_gpus(const plan_request *request, const device *target, 
     if (!options->context)
         largest.context = CLAMP(request->model->trained_context, 1, MAX_CONTEXT);
     TRY(check_footprint(&plan, &largest, error));
-    plan.options.memory = device_room(target, options->memory);
+    plan.options.memory = beside_draft(request, device_room(target, options->memory));
     *fits = target->backend == &joint_backend || !is_too_small(&plan, &wanted);
     engine_plan view;
     for (int limit = 0; target->backend == &joint_backend && limit < limit_count(&plan); limit++)
@@ -382,8 +392,7 @@ stoker_status plan_for_device(const plan_request *request, const device *target,
                           .fixed_batch = options->batch > 0,
                           .drafts = !options->no_drafts,
                           .disk_cache = options->disk_cache};
-    plan->options.memory = device_room(target, options->memory);
-    plan->options.memory -= MIN(request->reserved, plan->options.memory / 8 * 7);
+    plan->options.memory = beside_draft(request, device_room(target, options->memory));
 
     int wanted =
         options->context ? options->context : CLAMP(model->trained_context, 1, MAX_CONTEXT);

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from families.tiny_models import TINY_MODELS, write_checkpoint
 from families.whole_model import F32, HALF, SCHEDULES, Device, Part, check_file, decode, run_steps
+from server_process import ServerProcess
 
 # Dense, experts, hybrid with experts, and borrowed windowed caches.
 SAMPLE = ("llama-biased", "gpt-oss", "qwen35moe", "gemma4-e2b")
@@ -154,3 +155,18 @@ def test_one_budget_covers_all_devices(stoker, checkpoint):
     assert start(stoker, path, "-dev", "cpu", "--memory", "11M").returncode == 0
     done = start(stoker, path, "-dev", "reference", "--prefill-device", "cpu", "--memory", "11M")
     assert "too little memory on this machine" in done.stderr
+
+
+@pytest.mark.parametrize("flags", ["-dev cpu,cpu", "-dev reference -cmoe --prefill-device cpu"])
+def test_a_draft_model_and_the_disk_cache_serve_a_split(stoker, checkpoint, tmp_path, flags):
+    path = checkpoint("qwen35moe")
+    command = [stoker, "serve", "-m", path, "-t", "1", "-md", path, "-devd", "cpu", *flags.split()]
+    body = {"prompt": LONG_TOKENS.tolist(), "n_predict": 24, "temperature": 0, "ignore_eos": True}
+    answers = []
+    for _ in range(2):
+        with ServerProcess(command, tmp_path / "log") as server:
+            answers.append(server.call("/completion", body))
+    first, second = answers
+    assert first["timings"]["cache_n"] == 0 and second["timings"]["cache_disk_n"] >= 256
+    assert first["content"] == second["content"]
+    assert "drafts: from earlier text and from" in server.log

@@ -73,6 +73,7 @@ def test_ranks_answer_like_one_process(stoker, tmp_path, name):
     found = list(answers([*MPIRUN, "-n", "3"], "ranks"))
     assert found == list(answers([], "alone"))
     assert found[1][1] >= len(PROMPT) - 1
+    assert found[-1][1] >= 256
     log = (tmp_path / "ranks.log").read_text()
     assert len(re.findall(r"^  cpu(@\d)?: .*; weights", log, re.MULTILINE)) == 3, log
 
