@@ -184,6 +184,20 @@ static void a_guide_is_obeyed(void **state) {
     assert_int_equal(pick(logits, (sampler_input){settings, &guide}), 3);
 }
 
+static void refuse_to_mask(void *lowest, uint64_t *allowed) {
+    (void)lowest, (void)allowed;
+    fail();
+}
+
+static void a_few_refusals_need_no_mask(void **state) {
+    (void)state;
+    float logits[VOCABULARY];
+    for (int token = 0; token < VOCABULARY; token++)
+        logits[token] = (float)-token;
+    const token_guide guide = {&(int){20}, .allows = allows_from, .mask = refuse_to_mask};
+    assert_int_equal(pick(logits, (sampler_input){&(stoker_sampling){0}, &guide}), 20);
+}
+
 static void a_logit_that_is_not_a_number_is_an_error(void **state) {
     (void)state;
     stoker_error error;
@@ -233,6 +247,7 @@ int main(int count, char **words) {
         cmocka_unit_test(penalties_and_biases_move_the_best_token),
         cmocka_unit_test(log_probabilities_are_the_models_own),
         cmocka_unit_test(a_guide_is_obeyed),
+        cmocka_unit_test(a_few_refusals_need_no_mask),
         cmocka_unit_test(a_logit_that_is_not_a_number_is_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
