@@ -77,8 +77,8 @@ static stoker_status check(const device *target, const graph *model, const backe
         joint_member *member = &layout->members[i];
         const backend *calls = member->target.backend;
         const backend_options own = member_options(layout, member, &options->limits);
-        if (layout->prefill && !calls->pack_cache)
-            return FAIL(error, STOKER_UNSUPPORTED, "%s cannot hand its cache to another device",
+        if (!calls->save || (layout->prefill && !calls->pack_cache))
+            return FAIL(error, STOKER_UNSUPPORTED, "%s cannot share a cache with other devices",
                         member->target.name);
         const stoker_status status =
             calls->check(&member->target, member->model, &own, &member->footprint, error);
