@@ -22,6 +22,7 @@ struct catalog_entry {
     catalog_entry *next;
     model_summary summary; /* its `state` is never MODEL_LOADING: see `wanted` */
     bool listed;           /* its file was there at the last look */
+    int64_t modified_ns;   /* of the file that `summary` describes */
     stoker_model *model;
     int users;
     double last_used;
@@ -92,14 +93,21 @@ static void add_entry(catalog *self, const char *name, const char *path) {
     if (*link && (*link)->listed)
         return; /* the first of two models with one name has it */
     catalog_entry *entry = *link ? *link : ARENA_NEW(&self->memory, catalog_entry, 1);
+    if (*link && entry->model) { /* it stays what it was until it is unloaded */
+        entry->listed = true;
+        return;
+    }
     const bool same_path = *link && strcmp((*link)->summary.path, path) == 0;
     name = *link ? entry->summary.name : arena_string(&self->memory, name);
     path = same_path ? entry->summary.path : arena_string(&self->memory, path);
     if (!entry || !name || !path)
         return;
-    entry->summary.name = name;
-    entry->summary.path = path;
-    entry->summary.modified = file_stat(path).modified_ns / 1000000000;
+    const int64_t modified_ns = file_stat(path).modified_ns;
+    if (!same_path || modified_ns != entry->modified_ns) {
+        entry->modified_ns = modified_ns;
+        entry->summary =
+            (model_summary){name, path, modified_ns / 1000000000, entry->summary.state};
+    }
     entry->listed = true;
     *link = entry;
 }
@@ -142,9 +150,15 @@ static catalog_entry *find_named(const catalog *self, slice name) {
     for (catalog_entry *entry = self->entries; entry; entry = entry->next)
         if (is_offered(entry) && slice_is(name, entry->summary.name))
             return entry;
+    return NULL;
+}
+
+static catalog_entry *find_tagged(const catalog *self, slice name) {
     const slice tag = SLICE(":latest"); /* Ollama's clients add it */
-    return slice_ends_with(name, tag) ? find_named(self, slice_range(name, 0, name.size - tag.size))
-                                      : NULL;
+    catalog_entry *found = find_named(self, name);
+    return found || !slice_ends_with(name, tag)
+               ? found
+               : find_named(self, slice_range(name, 0, name.size - tag.size));
 }
 
 static catalog_entry *find_only(const catalog *self, bool in_use) {
@@ -165,9 +179,9 @@ catalog_entry *catalog_find(catalog *self, const char *name) {
     if (!name || !*name || !self->options->models_folder) {
         found = find_only(self, false);
         found = found ? found : find_only(self, true);
-    } else if (!(found = find_named(self, slice_of(name)))) {
+    } else if (!(found = find_tagged(self, slice_of(name)))) {
         scan(self, NULL);
-        found = find_named(self, slice_of(name));
+        found = find_tagged(self, slice_of(name));
     }
     mutex_unlock(&self->lock);
     return found;

@@ -1,6 +1,7 @@
 """A server over time: several models, sleep, long prompts, disconnects, a full queue, stopping."""
 
 import json
+import os
 import shutil
 import signal
 import socket
@@ -66,6 +67,15 @@ def test_models_load_by_name_and_make_room(serve, folder):
         assert server.request(CHAT, {"model": name, "messages": user("Hi")}).status == 404
     shutil.copy(folder / "one.gguf", folder / "three.gguf")
     assert chat(server, "Hi", model="three:latest")["content"] == "First."
+    assert server.request("/api/show", {"model": "three" + ":latest" * 500_000}).status == 404
+
+
+def test_a_replaced_file_is_described_anew(serve, folder):
+    server = serve("--models-dir", folder)
+    assert server.call("/models")["data"][0]["meta"]["n_ctx"] == 512
+    (folder / "two" / "weights.gguf").replace(folder / "one.gguf")
+    os.utime(folder / "one.gguf", (1, 1))
+    assert [model["meta"]["n_ctx"] for model in server.call("/models")["data"]] == [1024]
 
 
 def test_requests_for_models_that_do_not_fit_together_take_turns(serve, folder):
