@@ -29,6 +29,9 @@ struct catalog_entry {
     bool closing;    /* takes no new users, and goes when the last has left */
     uint64_t wanted; /* its place in the line for loading, or 0 */
     waiter *waiters;
+
+    stoker_model *text_model; /* under `text_lock`, with its users */
+    int text_users;
 };
 
 struct catalog {
@@ -40,6 +43,7 @@ struct catalog {
     mutex lock;
     condition changed;
     thread keeper;
+    mutex text_lock; /* held through a load, and never together with `lock` */
 };
 
 /* ---- Names and files ---- */
@@ -308,6 +312,7 @@ static void destroy(catalog *self) {
         if (entry->model)
             stoker_model_free(entry->model);
     condition_destroy(&self->changed);
+    mutex_destroy(&self->text_lock);
     mutex_destroy(&self->lock);
     arena_free(&self->memory);
     free(self);
@@ -320,6 +325,7 @@ stoker_status catalog_create(const server_options *options, catalog **created,
         return FAIL_MEMORY(error);
     self->options = options;
     mutex_init(&self->lock);
+    mutex_init(&self->text_lock);
     condition_init(&self->changed);
     stoker_status status = scan(self, error);
     if (status == STOKER_OK)
@@ -468,6 +474,31 @@ void catalog_release(catalog *self, catalog_entry *entry, bool used) {
         entry->last_used = clock_seconds();
     condition_wake_all(&self->changed);
     mutex_unlock(&self->lock);
+}
+
+stoker_status catalog_acquire_text(catalog *self, catalog_entry *entry, stoker_model **model,
+                                   stoker_error *error) {
+    stoker_model_options options = self->options->model;
+    options.text_only = true;
+    options.observer = (stoker_observer){0};
+    const char *path = catalog_summarize(self, entry).path;
+    mutex_lock(&self->text_lock);
+    const stoker_status status = entry->text_users
+                                     ? STOKER_OK
+                                     : stoker_model_load(path, &options, &entry->text_model, error);
+    if (status == STOKER_OK) {
+        entry->text_users++;
+        *model = entry->text_model;
+    }
+    mutex_unlock(&self->text_lock);
+    return status;
+}
+
+void catalog_release_text(catalog *self, catalog_entry *entry) {
+    mutex_lock(&self->text_lock);
+    if (--entry->text_users == 0)
+        stoker_model_free(entry->text_model);
+    mutex_unlock(&self->text_lock);
 }
 
 void catalog_load(catalog *self, catalog_entry *entry) {

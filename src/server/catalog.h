@@ -55,6 +55,11 @@ stoker_model *catalog_acquire_loaded(catalog *self, catalog_entry *entry);
 /* Only a model that was `used` counts as not idle. */
 void catalog_release(catalog *self, catalog_entry *entry, bool used);
 
+/* The tokenizer and template without the weights. All who hold them at once share one copy. */
+stoker_status catalog_acquire_text(catalog *self, catalog_entry *entry, stoker_model **model,
+                                   stoker_error *error);
+void catalog_release_text(catalog *self, catalog_entry *entry);
+
 /* Neither waits. A model finishes its replies before it is unloaded. */
 void catalog_load(catalog *self, catalog_entry *entry);
 void catalog_unload(catalog *self, catalog_entry *entry);

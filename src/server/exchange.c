@@ -20,8 +20,8 @@ const char *const outcome_names[OUTCOME_COUNT] = {
 };
 
 void exchange_clear(exchange *call) {
-    if (call->hold == HOLDS_OWN_COPY)
-        stoker_model_free(call->model);
+    if (call->hold == HOLDS_TEXT)
+        catalog_release_text(call->service->models, call->entry);
     else if (call->hold != HOLDS_NOTHING)
         catalog_release(call->service->models, call->entry, call->hold == HOLDS_USE);
     free((void *)call->read.items);
@@ -163,12 +163,8 @@ bool exchange_open_model(exchange *call, bool weights) {
     } else if ((call->model = catalog_acquire_loaded(models, call->entry))) {
         call->hold = HOLDS_LOOK;
     } else {
-        stoker_model_options options = call->service->options->model;
-        options.text_only = true;
-        options.observer = (stoker_observer){0};
-        const char *path = catalog_summarize(models, call->entry).path;
-        status = stoker_model_load(path, &options, &call->model, &error);
-        call->hold = HOLDS_OWN_COPY;
+        status = catalog_acquire_text(models, call->entry, &call->model, &error);
+        call->hold = HOLDS_TEXT;
     }
     if (status != STOKER_OK)
         call->hold = HOLDS_NOTHING;

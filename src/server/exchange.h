@@ -57,7 +57,7 @@ typedef struct exchange {
     catalog_entry *entry;
     stoker_model *model;
     const char *model_name;
-    enum { HOLDS_NOTHING, HOLDS_LOOK, HOLDS_USE, HOLDS_OWN_COPY } hold;
+    enum { HOLDS_NOTHING, HOLDS_LOOK, HOLDS_USE, HOLDS_TEXT } hold;
 
     stoker_error error;
     unsigned status; /* of HTTP; 0 to go by the error */

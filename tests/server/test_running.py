@@ -78,6 +78,19 @@ def test_a_replaced_file_is_described_anew(serve, folder):
     assert [model["meta"]["n_ctx"] for model in server.call("/models")["data"]] == [1024]
 
 
+def test_requests_share_the_tokenizer_of_a_model_that_is_not_loaded(serve, folder):
+    server = serve("--models-dir", folder)
+    body = {"model": "one", "content": "a"}
+    # This answer is too long for the socket's buffers, so its request lasts until it is read.
+    with server.open("/tokenize", body | {"content": "a " * 300_000, "with_pieces": True}) as held:
+        (folder / "one.gguf").unlink()
+        with ThreadPoolExecutor(4) as pool:
+            answers = pool.map(lambda _: server.call("/tokenize", body), range(8))
+            assert list(answers) == [{"tokens": [97]}] * 8
+        assert held.read().endswith(b"]}")
+    wait_for(lambda: server.request("/tokenize", body).status != 200)
+
+
 def test_requests_for_models_that_do_not_fit_together_take_turns(serve, folder):
     server = serve("--models-dir", folder)
     with ThreadPoolExecutor(6) as pool:
