@@ -17,6 +17,7 @@ enum {
     CONNECTION_MEMORY = 64 << 10, /* holds the headers */
     THREAD_STACK_SIZE = 8 << 20,  /* templates and schemas recurse */
     IDLE_SECONDS = 120,
+    BODY_SECONDS = 120,
     LINGER_SECONDS = 2,
     STREAM_BLOCK_SIZE = 16 << 10,
 };
@@ -37,6 +38,7 @@ typedef struct http_request {
     const route *route;
     buffer body;
     size_t received;
+    double began;
     bool body_unread;
     size_t sent; /* of `call.out`, in a stream */
 } http_request;
@@ -183,12 +185,16 @@ static enum MHD_Result add_query(void *argument, enum MHD_ValueKind kind, const 
     return MHD_YES;
 }
 
+static bool takes_body(const http_request *request) {
+    return request->route && strcmp(request->route->method, "POST") == 0;
+}
+
 static void handle(http_request *request) {
     exchange *call = &request->call;
     exchange_check_memory(call, !request->body.failed);
     if (!request->route || exchange_failed(call))
         return;
-    if (strcmp(request->route->method, "POST") == 0) {
+    if (takes_body(request)) {
         stoker_error error;
         exchange_check(call,
                        json_parse(&call->memory, buffer_slice(&request->body), &call->body, &error),
@@ -221,6 +227,7 @@ static http_request *begin_request(server *self, struct MHD_Connection *connecti
         return NULL;
     count_active(self, 1);
     request->connection = connection;
+    request->began = clock_seconds();
     request->call = (exchange){
         .service = &self->shared,
         .socket =
@@ -230,6 +237,24 @@ static http_request *begin_request(server *self, struct MHD_Connection *connecti
         .content_type = "application/json",
     };
     return request;
+}
+
+/* No answer can be queued in the middle of a body, so false cuts off one that does not end. */
+static bool receive(http_request *request, slice piece) {
+    exchange *call = &request->call;
+    request->received += piece.size;
+    check_body_size(call, request->received);
+    /* The routes that need no key take no body, so only a caller with one can fill memory. */
+    if (takes_body(request) && !exchange_failed(call))
+        buffer_append_slice(&request->body, piece);
+    if (request->received <= 16 * (size_t)MAX_BODY_SIZE &&
+        clock_seconds() - request->began <= BODY_SECONDS)
+        return true;
+    call->service->refusals++;
+    report(&call->service->options->model.observer, STOKER_LOG_WARNING,
+           "%.200s: closed, since its body had not ended after %zu bytes and %.0f s", call->path,
+           request->received, clock_seconds() - request->began);
+    return false;
 }
 
 /* Called for the headers, for each piece of the body, and at its end. */
@@ -247,13 +272,9 @@ static enum MHD_Result on_request(void *argument, struct MHD_Connection *connect
         return request->body_unread ? answer(request) : MHD_YES;
     }
     if (*upload_size) {
-        request->received += *upload_size;
-        check_body_size(&request->call, request->received);
-        if (!exchange_failed(&request->call))
-            buffer_append(&request->body, upload, *upload_size);
+        const slice piece = {upload, *upload_size};
         *upload_size = 0;
-        /* No answer can be queued in the middle of a body, so an endless one is cut off. */
-        return request->received <= 16 * (size_t)MAX_BODY_SIZE ? MHD_YES : MHD_NO;
+        return receive(request, piece) ? MHD_YES : MHD_NO;
     }
     handle(request);
     return answer(request);

@@ -2,7 +2,11 @@
 
 import http.client
 import json
+import re
 import subprocess
+import time
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from server.support import CHAT, GREETING, usage, user
@@ -16,6 +20,11 @@ SHAPES = {
     "/api/chat": lambda body: body["error"] + "",
     "/completion": lambda body: body["error"]["message"] if body["error"]["code"] >= 400 else None,
 }
+
+
+def peak_bytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
 
 
 @pytest.mark.parametrize(
@@ -110,6 +119,28 @@ def test_a_body_without_a_length_has_the_same_limit(server):
         with connection.getresponse() as response:
             assert (response.status, bool(response.read())) == (status, True)
     connection.close()
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("method", ["GET", "OPTIONS"])
+def test_a_caller_without_a_key_has_no_body_kept(serve, scripted, method):
+    server = serve("-m", scripted, "--api-key", "secret")
+    before = peak_bytes(server)
+    assert server.request("/health", b" " * (15 << 20), None, method).status == 200
+    assert peak_bytes(server) - before < 8 << 20
+
+
+@pytest.mark.slow
+def test_a_body_that_trickles_is_cut_off(server):
+    def pieces():
+        for _ in range(30):
+            time.sleep(5)
+            yield b" "
+
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    with closing(connection), pytest.raises(ConnectionError):
+        connection.request("POST", CHAT, pieces())
+    assert "its body had not ended" in server.log
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
