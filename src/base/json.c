@@ -13,6 +13,10 @@
 #undef json_bool
 #undef json_type
 
+/* json-c spends up to 800 bytes on a value, so a few megabytes of "{}," would take gigabytes. Files
+ * are exempt: a tokenizer's has millions. */
+enum { MAX_VALUES = 1 << 19 };
+
 static json convert(arena *owner, struct json_object *parsed);
 
 static json convert_container(arena *owner, struct json_object *parsed, json_type type) {
@@ -58,7 +62,7 @@ static json convert(arena *owner, struct json_object *parsed) {
     }
 }
 
-stoker_status json_parse(arena *owner, slice text, const json **value, stoker_error *error) {
+static stoker_status parse(arena *owner, slice text, const json **value, stoker_error *error) {
     if (slice_starts_with(text, SLICE("\xef\xbb\xbf")))
         text = slice_range(text, 3, text.size);
     if (text.size >= INT_MAX)
@@ -93,12 +97,36 @@ stoker_status json_parse(arena *owner, slice text, const json **value, stoker_er
     return STOKER_OK;
 }
 
+/* Each value but the outermost follows a comma or a bracket. An empty container counts twice. */
+static size_t count_values(slice text) {
+    size_t count = 1;
+    char quote = 0; /* json-c takes single quotes round a key */
+    for (size_t i = 0; i < text.size; i++) {
+        const char byte = text.data[i];
+        if (quote && byte == '\\')
+            i++;
+        else if (quote && byte == quote)
+            quote = 0;
+        else if (!quote && (byte == '"' || byte == '\''))
+            quote = byte;
+        else if (!quote)
+            count += byte == ',' || byte == '[' || byte == '{';
+    }
+    return count;
+}
+
+stoker_status json_parse(arena *owner, slice text, const json **value, stoker_error *error) {
+    if (text.size > MAX_VALUES && count_values(text) > MAX_VALUES)
+        return FAIL(error, STOKER_INVALID, "JSON holds more than %d values", MAX_VALUES);
+    return parse(owner, text, value, error);
+}
+
 stoker_status json_parse_file(arena *owner, const char *path, const json **value,
                               stoker_error *error) {
     file_map map;
     TRY(file_map_open(path, &map, error));
     const stoker_status status =
-        json_parse(owner, (slice){(const char *)map.data, map.size}, value, error);
+        parse(owner, (slice){(const char *)map.data, map.size}, value, error);
     if (status != STOKER_OK) {
         refuse_stand_in(map, error); /* which may have a better message */
         error_prefix(error, "%s", path);

@@ -102,13 +102,18 @@ def test_a_port_in_use_is_named(stoker, scripted, server):
         (b'{"messages": [', 400, "invalid JSON at byte"),
         (b"[]", 400, "must be a JSON object"),
         (b"[" * 200 + b"]" * 200, 400, "nested more than 128 deep"),
+        (b"[" + b"{}," * 300_000 + b"{}]", 400, "more than 524288 values"),
         (b" " * ((16 << 20) + 1), 413, "limit of 16 MiB"),
     ],
-    ids=["empty", "cut", "array", "deep", "large"],
+    ids=["empty", "cut", "array", "deep", "many", "large"],
 )
 def test_a_bad_body_gets_the_protocols_own_error(server, path, body, status, words):
     answer = server.request(path, body)
     assert answer.status == status and words in SHAPES[path](answer.json)
+
+
+def test_punctuation_in_a_string_is_no_value(server):
+    assert server.request(CHAT, HELLO | {"user": "\"',[{" * 200_000}).status == 200
 
 
 def test_a_body_without_a_length_has_the_same_limit(server):
