@@ -1,7 +1,8 @@
 /* Aho and Corasick's automaton. */
 #include "chat/stops.h"
 
-enum { MAX_STOP_BYTES = 1 << 20 };
+/* Each byte takes 24 in every reply that runs or waits. */
+enum { MAX_STOP_BYTES = 64 << 10 };
 
 /* Node 0 is the root, so 0 also stands for no child. */
 typedef struct stop_node {

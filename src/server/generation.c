@@ -10,7 +10,7 @@
 enum {
     WAIT_MS = 200,        /* between looks at the client's socket */
     SHARED_WAIT_MS = 20,  /* when other choices need reading too */
-    MAX_TOPS = 1 << 22,   /* log probabilities held for one reply */
+    MAX_TOPS = 1 << 22,   /* log probabilities held for one request */
     EVENTS_AT_ONCE = 256, /* from one choice, before the others have their turn */
 };
 
@@ -262,8 +262,10 @@ static void add_text(generation *run, choice *one, part_type type, slice text) {
 
 static void add_token(generation *run, choice *one, const stoker_event *event) {
     const sampled_token token = {event->token, one->tops.count, event->top_count};
-    if (one->tops.count + event->top_count > MAX_TOPS) {
-        REJECT(run->call, "the reply has more than %d log probabilities; stream it", MAX_TOPS);
+    if (one->tops.count + event->top_count > (size_t)(MAX_TOPS / run->choice_count)) {
+        REJECT(run->call,
+               "the answer would hold more than %d log probabilities; stream it or ask for fewer",
+               MAX_TOPS);
         return;
     }
     const bool stored = ARRAY_RESERVE(&one->tops, one->tops.count + event->top_count) &&

@@ -84,6 +84,7 @@ static void read_biases(generation *run, const json *biases) {
     exchange *call = run->call;
     if (biases && !json_is(biases, JSON_OBJECT) && !json_is(biases, JSON_ARRAY))
         REJECT(call, "\"logit_bias\" must be an object or an array of pairs");
+    const int vocabulary = stoker_model_get_info(call->model)->vocabulary;
     token_array tokens = {0};
     JSON_EACH (item, biases) {
         const bool is_pair = biases->type == JSON_ARRAY;
@@ -98,7 +99,10 @@ static void read_biases(generation *run, const json *biases) {
             break;
         tokens.count = 0;
         append_tokens(call, &tokens, is_pair ? json_at(item, 0) : &key, 0);
-        for (size_t i = 0; i < tokens.count; i++) {
+        /* Each is applied at every token, on the thread that all replies wait for. */
+        if (run->biases.count + tokens.count > (size_t)vocabulary)
+            REJECT(call, "\"logit_bias\" names more tokens than the vocabulary's %d", vocabulary);
+        for (size_t i = 0; i < tokens.count && !exchange_failed(call); i++) {
             const stoker_logit_bias one = {tokens.items[i], (float)MIN(bias, 1e9)};
             exchange_check_memory(call, ARRAY_PUSH(&run->biases, one));
         }

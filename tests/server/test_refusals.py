@@ -167,16 +167,24 @@ UNSUPPORTED = {"type": "json_schema", "json_schema": {"schema": {"not": {"type":
         ({"stop": [1]}, '"stop" must be'),
         ({"stream": "yes"}, '"stream" must be true or false'),
         ({"logit_bias": {"999999": 1}}, "a token must be"),
+        ({"logit_bias": [["abcdefghij", 1]] * 100}, "more tokens than the vocabulary"),
+        ({"stop": ["x" * 70_000]}, "more than 65536 bytes"),
         ({"tool_choice": "often"}, '"tool_choice" must be'),
         ({"response_format": {"type": "yaml"}}, "response format"),
         ({"response_format": UNSUPPORTED}, "not"),
         ({"grammar": "root ::= missing"}, "missing"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:60],
 )
 def test_a_bad_field_is_named_before_the_stream_begins(server, fields, words):
     answer = server.request(CHAT, HELLO | {"stream": True} | fields)
     assert answer.status == 400 and words in answer.json["error"]["message"]
+
+
+def test_replies_share_the_limit_on_log_probabilities(server):
+    body = {"prompt": "Hi", "n_cmpl": 64, "n_probs": 256, "n_predict": 300, "ignore_eos": True}
+    answer = server.request("/completion", body)
+    assert answer.status == 400 and "log probabilities" in answer.text
 
 
 def test_unknown_routes_and_methods(server):
