@@ -315,6 +315,8 @@ stoker_status prompt_build(const dialect *form, const tokenizer *vocabulary,
         return build_chat(form, vocabulary, request, observer, memory, built, error);
     if (request->tools)
         return FAIL(error, STOKER_INVALID, "tools need messages, not a raw prompt");
+    if (request->token_count && request->suffix.data)
+        return FAIL(error, STOKER_INVALID, "a suffix needs a prompt of text, not of tokens");
     if (request->token_count)
         return copy_tokens(vocabulary, request, &built->tokens, error);
     if (request->suffix.data)

@@ -127,11 +127,17 @@ static void read_stops(generation *run, const json *stops) {
 }
 
 static void read_seed(generation *run, const json *seed) {
-    if (seed && !json_is_number(seed))
+    if (!seed)
+        return;
+    const double number = json_number(seed, NAN);
+    if (number != trunc(number) || isinf(number)) {
         REJECT(run->call, "\"seed\" must be a whole number");
-    const int64_t value = json_integer(seed, INT64_MAX);
-    if (seed) /* llama-server's clients send either of these two for a random one */
-        run->sampling.seed = value == -1 || value == UINT32_MAX ? -1 : value & INT64_MAX;
+        return;
+    }
+    /* Half of all unsigned 64-bit seeds lie beyond int64_t. */
+    const int64_t value = json_integer(seed, (int64_t)fmod(number, 0x1p63));
+    /* llama-server's clients send either of these two for a random one. */
+    run->sampling.seed = value == -1 || value == UINT32_MAX ? -1 : value & INT64_MAX;
 }
 
 void request_read_sampling(generation *run, const json *settings) {
@@ -431,9 +437,11 @@ void request_read_chat(generation *run) {
     const json *messages = field_required(call, call->body, "messages", JSON_ARRAY);
     JSON_EACH (item, messages)
         read_chat_message(run, item);
-    if (field_bool(call, call->body, "continue_final_message",
-                   !field_bool(call, call->body, "add_generation_prompt", false)))
+    const json *opens_turn = field_of_type(call, call->body, "add_generation_prompt", JSON_BOOL);
+    if (field_bool(call, call->body, "continue_final_message", !json_bool(opens_turn, false)))
         request_continue_assistant(run);
+    if (!json_bool(opens_turn, true) && !run->request.continue_last)
+        exchange_ignore(call, SLICE("add_generation_prompt"));
     const json *tools = field_of_type(call, call->body, "tools", JSON_ARRAY);
     if (json_count(tools))
         run->request.tools = exchange_keep_json(call, tools).data;

@@ -163,6 +163,7 @@ UNSUPPORTED = {"type": "json_schema", "json_schema": {"schema": {"not": {"type":
         ({"temperature": "hot"}, '"temperature" must be a number'),
         ({"top_p": 2}, '"top_p" must be a number from 0 to 1'),
         ({"max_tokens": 1.5}, '"max_tokens" must be a whole number'),
+        ({"seed": 1.5}, '"seed" must be a whole number'),
         ({"n": 65}, '"n" must be a whole number from 1 to 64'),
         ({"stop": [1]}, '"stop" must be'),
         ({"stream": "yes"}, '"stream" must be true or false'),
@@ -200,6 +201,16 @@ def test_a_setting_without_effect_is_reported(server):
     assert answer.headers["Stoker-Ignored"] == "mirostat, a__b__c"
     assert server.log.splitlines()[-1].endswith("ignored: mirostat, a__b__c")
     assert "Stoker-Ignored" not in server.request(CHAT, HELLO).headers
+
+
+def test_no_setting_is_dropped_in_silence(server):
+    answer = server.request("/apply-template", HELLO | {"add_generation_prompt": False})
+    assert answer.headers["Stoker-Ignored"] == "add_generation_prompt"
+    answer = server.request("/v1/completions", {"prompt": [97], "suffix": "b"})
+    assert answer.status == 400 and "suffix" in answer.text
+    bodies = [{"prompt": "Hi", "n_predict": 1, "seed": 2**63 + n * 2**20} for n in (1, 2)]
+    seeds = {server.call("/completion", body)["generation_settings"]["seed"] for body in bodies}
+    assert len(seeds) == 2
 
 
 def test_headers_have_a_limit(server):
