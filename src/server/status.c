@@ -60,12 +60,17 @@ static void write_model_props(exchange *call) {
                 "},'total_slots':%d,'model_alias':%s,'model_path':%s,'is_sleeping':%b,"
                 "'modalities':{'vision':false,'audio':false},'bos_token':%S,'eos_token':%S,"
                 "'chat_template':%s,'chat_template_caps':{'supports_tools':%b,"
-                "'supports_tool_calls':%b,'supports_reasoning':%b}",
+                "'supports_tool_calls':%b,'supports_reasoning':%b",
                 model.parallel, model.name, model.path, model.state == MODEL_SLEEPING,
                 stoker_token_text(call->model, info->bos),
                 stoker_token_text(call->model, info->eos),
                 info->chat_template ? info->chat_template : "", info->chat_template != NULL,
                 info->chat_template != NULL, info->has_reasoning);
+    /* Without these Pi offers no thinking for a template that has levels and no switch. */
+    if (info->has_reasoning && info->chat_template &&
+        strstr(info->chat_template, "reasoning_effort"))
+        json_format(&call->out, ",'reasoning_effort_levels':['none','low','medium','high']");
+    buffer_append_char(&call->out, '}');
     if (model.state == MODEL_LOADED)
         json_format(&call->out,
                     ",'device':%s,'memory':{'weight_bytes':%D,'cache_bytes':%D,"

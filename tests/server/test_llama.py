@@ -2,7 +2,7 @@
 
 import math
 
-from scripted_model import CHATML
+from scripted_model import CHATML, write_scripted_model
 from server.support import GREETING, metrics, user
 
 
@@ -77,6 +77,14 @@ def test_what_pi_discovers(server):
     assert model["architecture"]["input_modalities"] == ["text"]
     props = server.call("/props?model=scripted&autoload=false")
     assert (props["chat_template"], props["default_generation_settings"]["n_ctx"]) == (CHATML, 4096)
+    assert "reasoning_effort_levels" not in props["chat_template_caps"]
+
+
+def test_pi_discovers_levels_of_effort(serve, tmp_path):
+    template = "{{- reasoning_effort }}" + CHATML
+    server = serve("-m", write_scripted_model(tmp_path / "m.gguf", GREETING, template=template))
+    levels = server.call("/props")["chat_template_caps"]["reasoning_effort_levels"]
+    assert levels == ["none", "low", "medium", "high"]
 
 
 def test_metrics_and_the_log_count_a_request(server):
