@@ -1,6 +1,8 @@
 """The scripts of the model that most server tests use, and helpers for its replies."""
 
 import json
+import re
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -90,3 +92,8 @@ def metrics(server):
     """Each sample's value under its name and the values of its labels."""
     families = text_string_to_metric_families(server.request("/metrics").text)
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def peak_bytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10

@@ -7,7 +7,6 @@ a restored cache in test_cache.py.
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from scripted_model import CHATML, CHATML_MARKERS, write_scripted_model
@@ -19,6 +18,7 @@ from server.support import (
     THOUGHT,
     TOOLS,
     chat,
+    peak_bytes,
     tool_round,
     usage,
     user,
@@ -194,20 +194,16 @@ def test_a_billing_line_does_not_defeat_the_cache(server, rest):
     ("prompts", "size"), [(80, 300), pytest.param(200, 2000, marks=pytest.mark.slow)]
 )
 def test_the_cache_stays_within_the_memory_budget(serve, tmp_path, prompts, size):
-    def peak():
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
-
     model = write_scripted_model(tmp_path / "m.gguf", GREETING, context=2048, idle_layers=3)
     budget = 16 << 20
     server = serve("-m", model, "--memory", budget, "-b", "64")
-    at_start = peak()
+    at_start = peak_bytes(server)
     for number in range(prompts):
         server.call("/completion", {"prompt": f"{number:04}" * (size // 4), "n_predict": 1})
     memory = server.call("/props")["memory"]
     assert 0 < memory["cache_kept"] <= memory["cache_capacity"] < prompts * size
     assert memory["weight_bytes"] + memory["cache_bytes"] <= budget
-    assert peak() - at_start <= budget
+    assert peak_bytes(server) - at_start <= budget
 
 
 def test_nothing_is_truncated(server):

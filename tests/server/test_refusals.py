@@ -2,14 +2,12 @@
 
 import http.client
 import json
-import re
 import subprocess
 import time
 from contextlib import closing
-from pathlib import Path
 
 import pytest
-from server.support import CHAT, GREETING, usage, user
+from server.support import CHAT, GREETING, peak_bytes, usage, user
 
 HELLO = {"messages": user("Hi")}
 # For each protocol: a route, and the message of an error in its shape.
@@ -20,11 +18,6 @@ SHAPES = {
     "/api/chat": lambda body: body["error"] + "",
     "/completion": lambda body: body["error"]["message"] if body["error"]["code"] >= 400 else None,
 }
-
-
-def peak_bytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) << 10
 
 
 @pytest.mark.parametrize(
