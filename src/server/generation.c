@@ -167,16 +167,18 @@ static void log_reply(const generation *run, int outcome) {
     buffer_free(&line);
 }
 
-static void free_replies(generation *run) {
-    for (int i = 0; i < run->choice_count; i++) {
-        if (run->choices[i].reply)
-            stoker_reply_free(run->choices[i].reply);
-        run->choices[i].reply = NULL;
+/* Freeing a reply that has ended renders its next turn, which can wait until the answer is sent. */
+static void stop_running_replies(generation *run) {
+    for (choice *one = run->choices; one < run->choices + run->choice_count; one++) {
+        if (one->ended)
+            continue;
+        stoker_reply_free(one->reply);
+        one->reply = NULL;
     }
 }
 
 static void conclude(generation *run, int outcome) {
-    free_replies(run);
+    stop_running_replies(run);
     run->done = true;
     run->call->service->outcomes[outcome]++;
     log_reply(run, outcome);
@@ -191,6 +193,7 @@ void generation_free(generation *run) {
         conclude(run, OUTCOME_CANCELLED);
     for (int i = 0; i < run->choice_count; i++) {
         choice *one = &run->choices[i];
+        stoker_reply_free(one->reply);
         for (size_t j = 0; j < one->parts.count; j++)
             buffer_free(&one->parts.items[j].text);
         free(one->parts.items);
@@ -222,7 +225,7 @@ void generation_start(generation *run) {
             submit(run, &run->choices[i]);
     }
     if (exchange_failed(call)) {
-        free_replies(run);
+        stop_running_replies(run);
         run->choice_count = 0;
         return;
     }
@@ -282,8 +285,6 @@ static void end_choice(generation *run, choice *one, const stoker_event *event) 
         one->stop.data = arena_copy(&run->call->memory, event->text.data, event->text.size);
         one->stop.size = one->stop.data ? event->text.size : 0;
     }
-    stoker_reply_free(one->reply);
-    one->reply = NULL;
     if (last_part(one))
         EMIT(run, close, one, last_part(one));
     EMIT(run, finish, one);
@@ -335,7 +336,7 @@ static void begin_stream(generation *run) {
 
 /* Returns whether there was an event. */
 static bool read_event(generation *run, choice *one, int timeout_ms) {
-    if (!one->reply || exchange_failed(run->call))
+    if (!one->reply || one->ended || exchange_failed(run->call))
         return false;
     stoker_event event;
     stoker_error error;

@@ -25,7 +25,7 @@ typedef struct sampled_token {
 
 typedef struct choice {
     int index;
-    stoker_reply *reply; /* NULL before it is submitted and after it has ended */
+    stoker_reply *reply; /* NULL before it is submitted and after it was stopped */
     bool reading, ended;
     ARRAY(part) parts;
     /* Kept only if the request asks for tokens, and until they are written. */
