@@ -40,8 +40,12 @@ def serve(launch):
 
 
 @pytest.fixture(scope="module")
-def server(launch, scripted):
-    with launch("-m", scripted) as running:
+def server(launch, scripted, tmp_path_factory):
+    """It finds none of the prompts that other modules have left on disk."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        running = launch("-m", scripted)
+    with running:
         yield running
 
 
