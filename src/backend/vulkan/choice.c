@@ -27,7 +27,7 @@ static const field tiling_fields[] = {
     FIELD(tiling, row_tiles, 1, 8),
     FIELD(tiling, token_tiles, 1, 16),
     FIELD(tiling, depth, 1, 8),
-    FIELD(tiling, buffers, 1, 2),
+    FIELD(tiling, buffers, 1, 4),
     FIELD(tiling, prefetch, 0, 1),
     FIELD(tiling, waves, 1, 32),
 };
@@ -146,8 +146,9 @@ static bool tiling_fits(const tiling *form, const gpu_info *info, kernel_role ro
     const bool matrices = form->tier >= TIER_MATRIX, attention = role >= ROLE_PROMPT_ATTENTION;
     const int threads = form->subgroup * form->subgroups,
               block = form->subgroups * form->row_tiles * form->n;
-    const int sizes[] = {form->subgroup, form->subgroups, form->m,           form->n,    form->k,
-                         form->shares,   form->row_tiles, form->token_tiles, form->depth};
+    const int sizes[] = {form->subgroup, form->subgroups, form->m,         form->n,
+                         form->k,        form->shares,    form->row_tiles, form->token_tiles,
+                         form->depth,    form->buffers};
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         if (!is_power_of_two(sizes[i]))
             return false;

@@ -314,6 +314,8 @@ static void plan_relay(planner *self, const node *current, const node_weights *w
 
 static void plan_results(planner *self) {
     const int outputs = self->shape.outputs, k = self->shape.top_k;
+    if (k == TOP_K_NOTHING)
+        return;
     if (k == 0) {
         command_copy(&self->list, &self->scratch[SCRATCH_LOGITS], 0, self->results, 0,
                      (uint64_t)outputs * self->model->vocabulary * sizeof(float));

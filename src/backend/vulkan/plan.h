@@ -7,6 +7,7 @@
 enum {
     MAX_MATVEC_TOKENS = 8,
     MAX_TOP_K = 1024,
+    TOP_K_NOTHING = -1, /* for timing: the results stay on the GPU */
     TOP_K_THREADS = 256,
     MAX_STAGE_GROUPS = 32, /* prepared inputs are padded to at most so many groups */
     SHORT_ROWS = 16,       /* replies and their drafts have no more */

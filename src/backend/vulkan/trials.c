@@ -31,6 +31,7 @@ struct kernel_trial {
     int expected_width;
     int32_t tokens[CHECKED_POSITIONS], pages[MOST_PAGES];
     step_sequence sequence;
+    bool is_warm;
 };
 
 static const tensor *random_tensor(kernel_trial *self, tensor_type type, int columns, int rows,
@@ -230,12 +231,12 @@ stoker_status kernel_trial_check(kernel_trial *self, const kernel_choice *choice
     return STOKER_OK;
 }
 
-static stoker_status fastest_run(kernel_trial *self, step rows, double *seconds,
+static stoker_status fastest_run(kernel_trial *self, step rows, double duration, double *seconds,
                                  stoker_error *error) {
-    rows.top_k = 1;
+    rows.top_k = TOP_K_NOTHING;
     *seconds = INFINITY;
     const double start = clock_seconds();
-    for (int run = 0; run < 2 || (run < 50 && clock_seconds() < start + 0.05); run++) {
+    for (int run = 0; run < 2 || clock_seconds() < start + duration; run++) {
         const double before = clock_seconds();
         TRY(gpu_runner_run(&self->on_gpu, &rows, &(step_result){0}, error));
         const double taken = clock_seconds() - before;
@@ -251,9 +252,12 @@ stoker_status kernel_trial_time(kernel_trial *self, kernel_role role, double *ra
     const int depth =
         self->subject.head_size ? MAX(self->context / (reply ? 1 : 4), 512) - rows : 0;
     double seconds, overhead = 0;
-    TRY(fastest_run(self, step_at(self, depth, rows, rows), &seconds, error));
+    /* A GPU slows its clock while kernels compile, and takes a while to raise it again. */
+    TRY(fastest_run(self, step_at(self, depth, rows, rows), self->is_warm ? 0.03 : 0.25, &seconds,
+                    error));
+    self->is_warm = true;
     if (role == ROLE_MATVEC) /* with no outputs the product is skipped */
-        TRY(fastest_run(self, step_at(self, 0, 1, 0), &overhead, error));
+        TRY(fastest_run(self, step_at(self, 0, 1, 0), 0.005, &overhead, error));
     const trial_subject *form = &self->subject;
     const double work = role == ROLE_MATVEC ? (double)self->on_gpu.weights.size
                         : form->head_size   ? 2.0 * rows * depth * KV_HEADS * form->group *

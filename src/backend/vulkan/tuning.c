@@ -143,7 +143,7 @@ static void note_rate(kernel_choice *choice, kernel_role role, double rate) {
     const int giga = (int)CLAMP(rate / 1e9, 1, 1e9);
     if (role == ROLE_MATVEC) {
         choice->gigabytes = giga;
-        for (choice->cores = 1; choice->cores * 2 * 18 <= MIN(giga, 4000);)
+        for (choice->cores = 1; choice->cores * 2 * 16 <= MIN(giga, 4000);)
             choice->cores *= 2;
     } else if (role <= ROLE_FLOAT_MATMUL) {
         choice->gflops = MAX(choice->gflops, giga);

@@ -22,7 +22,7 @@ const uint PARTS = MAX(THREADS / QUERIES, 1); // threads that add up one query's
 #ifdef MATRIX
 const uint VECTOR_NUMBERS = 8, CHUNK_VECTORS = MAX(LANE_WORDS / 4, 1);
 #else
-const uint VECTOR_NUMBERS = 4, CHUNK_VECTORS = 1;
+const uint VECTOR_NUMBERS = 4, CHUNK_VECTORS = BUFFERS;
 #endif
 const uint CHUNK = 8 * CHUNK_VECTORS * SHARES;
 const uint KEY_CHUNKS = MAX(KEY_PADDED / CHUNK, 1), VALUE_CHUNKS = MAX(BLOCK / CHUNK, 1);
@@ -119,11 +119,11 @@ void multiply_chunk(bool values, uint chunk, uint slot) {
         }
     }
 #else
-    UNROLL(part, 2) {
+    UNROLL(part, 2 * CHUNK_VECTORS) {
         vec4 rows[TILES];
         UNROLL(tile, tile_count) {
-            const uvec4 words = held[held_at(slot, first_tile + tile, 0)];
-            rows[tile] = vec4(unpackHalf2x16(words[2 * part]), unpackHalf2x16(words[2 * part + 1]));
+            const uvec4 words = held[held_at(slot, first_tile + tile, part / 2)];
+            rows[tile] = vec4(unpackHalf2x16(words[part % 2 * 2]), unpackHalf2x16(words[part % 2 * 2 + 1]));
         }
         UNROLL(query, QUERIES) {
             const vec4 quad = uintBitsToFloat(staged[first + query * stride + part]);

@@ -1,4 +1,4 @@
-// OP_DELTA. Eight lanes keep one value channel's row of the state in registers through the whole
+// OP_DELTA. Eight lanes keep one value channel's column of the state in registers through the whole
 // step. The workgroup prepares DEPTH tokens at a time, side by side, and then takes them in turn.
 #version 460
 #define ARGUMENTS delta_arguments
@@ -50,10 +50,13 @@ void main() {
     const uint head = gl_WorkGroupID.y, cluster = THREAD / 8, part = LANE % 8;
     const uint channel = gl_WorkGroupID.x * CHANNELS + cluster;
     const sequence_info info = Sequences(args.sequences).at[gl_WorkGroupID.z];
-    const address stored = float_address(info.state, args.state_offset + (head * VALUE_SIZE + channel) * KEY_SIZE);
-    const uint width = channel < VALUE_SIZE ? KEY_SIZE : 0;
+    const address stored = float_address(info.state, args.state_offset + head * KEY_SIZE * VALUE_SIZE + channel);
     vec4 state[QUADS];
-    UNROLL(i, QUADS) state[i] = load_quad(stored, 32 * i + 4 * part, info.position > 0 ? width : 0);
+    UNROLL(i, QUADS) UNROLL(j, 4) {
+        const uint key = 32 * i + 4 * part + j;
+        const bool known = key < KEY_SIZE && channel < VALUE_SIZE && info.position > 0;
+        state[i][j] = known ? Floats(stored).at[key * VALUE_SIZE] : 0;
+    }
 
     for (uint done = 0; done < info.row_count; done += DEPTH) {
         const uint count = min(info.row_count - done, DEPTH);
@@ -78,5 +81,9 @@ void main() {
                 OutFloats(args.result).at[((info.first_row + done + slot) * gl_NumWorkGroups.y + head) * VALUE_SIZE + channel] = sum;
         }
     }
-    UNROLL(i, QUADS) store_quad(stored, 32 * i + 4 * part, width, state[i]);
+    UNROLL(i, QUADS) UNROLL(j, 4) {
+        const uint key = 32 * i + 4 * part + j;
+        if (key < KEY_SIZE && channel < VALUE_SIZE)
+            OutFloats(stored).at[key * VALUE_SIZE] = state[i][j];
+    }
 }
