@@ -26,7 +26,8 @@ typedef enum kernel_role {
 
 typedef struct kernel_choice {
     tiling roles[ROLE_COUNT];
-    int cores;             /* workgroups that it takes to occupy the GPU */
+    int cores; /* workgroups that it takes to occupy the GPU */
+
     int gflops, gigabytes; /* each second, to size submissions by */
 } kernel_choice;
 

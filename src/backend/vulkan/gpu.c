@@ -21,8 +21,9 @@ typedef struct features {
 #define REQUIRED_FEATURES(X)                                                                       \
     X(base.features, shaderInt64)                                                                  \
     X(v11, storageBuffer16BitAccess)                                                               \
-    X(v12, bufferDeviceAddress) X(v12, vulkanMemoryModel) X(v13, computeFullSubgroups)             \
-        X(v13, maintenance4) X(v13, subgroupSizeControl)
+    X(v12, bufferDeviceAddress)                                                                    \
+    X(v12, vulkanMemoryModel) X(v13, computeFullSubgroups) X(v13, maintenance4)                    \
+        X(v13, subgroupSizeControl)
 
 static void link_features(features *chain, bool with_matrices) {
     *chain = (features){

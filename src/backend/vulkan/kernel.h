@@ -22,7 +22,9 @@ typedef enum shader {
     SHADER_NORM,
     SHADER_PREPARE,
     SHADER_ROUTE,
+    SHADER_SPIN,
     SHADER_TOP_K,
+    SHADER_WARM,
     SHADER_COUNT,
 } shader;
 

@@ -52,7 +52,9 @@ shader_tiers = {
   'norm': [],
   'prepare': [],
   'route': [],
+  'spin': [],
   'top_k': [],
+  'warm': [],
 }
 compiled_shaders = []
 shader_words = ''

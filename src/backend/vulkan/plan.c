@@ -14,7 +14,11 @@ static_assert(sizeof(struct matvec_arguments) <= ARGUMENT_BYTES &&
                   sizeof(struct attention_arguments) <= ARGUMENT_BYTES,
               "arguments must fit the push constants");
 
-enum { TOP_K_SLICE = TOP_K_THREADS * TOP_K_ITEMS, MOST_PARTIAL_BYTES = 32 << 20 };
+enum {
+    TOP_K_SLICE = TOP_K_THREADS * TOP_K_ITEMS,
+    MOST_PARTIAL_BYTES = 32 << 20,
+    WARMED_BYTES_PER_CORE = 100 << 10, /* what it reads in a few microseconds */
+};
 
 static const double launch_seconds = 3e-6;
 
@@ -162,6 +166,24 @@ void plan_map(planner *self, int mode, activation form, int rows, struct map_arg
     arguments.run = arguments.run ? arguments.run : arguments.width;
     arguments.a_scale = arguments.a_scale != 0 ? arguments.a_scale : 1;
     LAUNCH(self, key, ((grid){(int)DIV_UP(arguments.width, key.THREADS), rows}), arguments, 0);
+}
+
+void plan_warming(planner *self) {
+    const kernel key = simple_kernel(self, SHADER_WARM, 256);
+    uint64_t left = (uint64_t)self->choice->cores * WARMED_BYTES_PER_CORE;
+    for (size_t i = self->node_index + 1; left > 0 && i < self->model->nodes.count; i++) {
+        const op_kind kind = self->model->nodes.items[i].kind;
+        if (kind == OP_EXPERTS || kind == OP_ATTENTION)
+            return;
+        if (kind != OP_PROJECT)
+            continue;
+        const region *tiles = self->weights->nodes[i].product.matrices[0]->tiles;
+        const struct warm_arguments arguments = {tiles->start,
+                                                 (uint32_t)(MIN(tiles->size, left) / WARMED_BYTES)};
+        left -= MIN(tiles->size, left);
+        self->overlaps = true;
+        LAUNCH(self, key, ((grid){self->choice->cores}), arguments, 0);
+    }
 }
 
 /* ---- Operations ---- */
@@ -346,6 +368,7 @@ void plan_step(planner *self) {
     };
     for (int i = self->shape.first_node; i < self->shape.end_node; i++) {
         const node *current = &self->model->nodes.items[i];
+        self->node_index = i;
         self->rows = current->output_rows_only ? self->shape.outputs : self->shape.rows;
         if (self->rows == 0)
             return;

@@ -67,8 +67,9 @@ typedef struct planner {
     pipeline_set *pipelines;
     step_shape shape;
     command_list list;
-    int rows;      /* of the node in progress */
-    bool overlaps; /* for the next dispatch */
+    size_t node_index; /* in progress */
+    int rows;          /* of that node */
+    bool overlaps;     /* for the next dispatch */
 } planner;
 
 /* Fills `list`. The logits, or the best of them, end in `results`. */
@@ -108,6 +109,9 @@ void launch(planner *self, const kernel *key, grid groups, const void *arguments
 
 /* Unless they are set, columns form one run and scales are 1. */
 void plan_map(planner *self, int mode, activation form, int rows, struct map_arguments arguments);
+
+/* Beside the last dispatch, which leaves memory idle, reads the weights that come next. */
+void plan_warming(planner *self);
 
 void plan_project(planner *self, const node *current, const node_weights *weights);
 void plan_head_project(planner *self, const node *current, const node_weights *weights);

@@ -7,7 +7,9 @@ typedef struct attention_job {
     const attention_op *op;
     const kv_cache *cache;
     const sequence_class *sequences;
-    int group; /* query heads for each KV head */
+    int positions; /* that a query may see */
+    bool shallow;  /* there is so little work that only its latency counts */
+    int group;     /* query heads for each KV head */
     struct attention_arguments arguments;
 } attention_job;
 
@@ -49,8 +51,9 @@ static tiling shape_attention(const planner *self, const attention_job *job) {
                               : &self->choice->roles[ROLE_PROMPT_ATTENTION];
     const int tuned_tiles = value_tiles(tuned, TUNED_HEAD_SIZE), size = job->cache->value_size;
     tiling form = *tuned;
-    while (value_tiles(&form, size) > tuned_tiles && form.row_tiles > 1 &&
-           form.subgroups * 2 * form.subgroup <= 256) {
+    const int most_threads = MIN(job->shallow ? 512 : 256, self->info->most_threads);
+    while ((job->shallow || value_tiles(&form, size) > tuned_tiles) && form.row_tiles > 1 &&
+           form.subgroups * 2 * form.subgroup <= most_threads) {
         form.subgroups *= 2;
         form.row_tiles /= 2;
     }
@@ -62,7 +65,7 @@ static tiling shape_attention(const planner *self, const attention_job *job) {
             form.token_tiles * (form.row_tiles + value_tiles(&form, size)) >
                 tuned->token_tiles * (tuned->row_tiles + tuned_tiles)))
         form.token_tiles /= 2;
-    form.depth = form.prefetch ? form.depth : 1;
+
     while (!attention_fits(self, &form, job->cache) && block_keys(&form) > PAGE_TOKENS)
         *(form.row_tiles > 1 ? &form.row_tiles : &form.subgroups) /= 2;
     return form;
@@ -118,7 +121,7 @@ static void plan_merge(planner *self, const attention_job *job) {
 }
 
 static int count_splits(const planner *self, const attention_job *job, const tiling *form,
-                        int positions, int workgroups) {
+                        int workgroups) {
     const uint64_t split_bytes = (uint64_t)job->sequences->count *
                                  (uint64_t)job->sequences->most_rows * (uint64_t)job->op->heads *
                                  (uint64_t)(padded(job->cache->value_size) + 4) * sizeof(float);
@@ -126,17 +129,24 @@ static int count_splits(const planner *self, const attention_job *job, const til
                               65535 / (uint64_t)job->sequences->count);
     /* A split must be worth the pass that joins them, which costs more the more rows there are. */
     const int least_keys = MAX(block_keys(form), 2 * job->sequences->most_rows);
-    const int wanted = MIN(self->choice->cores * form->waves / workgroups, positions / least_keys);
-    return positions <= UNSPLIT_POSITIONS ? 1 : CLAMP(MIN(wanted, room), 1, MOST_SPLITS);
+    const int wanted =
+        MIN(self->choice->cores * form->waves / workgroups, job->positions / least_keys);
+    return job->positions <= UNSPLIT_POSITIONS ? 1 : CLAMP(MIN(wanted, room), 1, MOST_SPLITS);
 }
 
 static void plan_class(planner *self, attention_job *job) {
     const sequence_class *sequences = job->sequences;
+    const int window = job->cache->window;
+    job->positions =
+        window ? MIN(sequences->depth, window + sequences->most_rows) : sequences->depth;
+    job->shallow = job->positions <= UNSPLIT_POSITIONS && self->shape.rows <= MAX_MATVEC_TOKENS &&
+                   sequences->most_rows == 1;
     const tiling form = shape_attention(self, job);
     const int queries = sequences->most_rows * job->group, tile_queries = form.token_tiles * form.m;
     kernel key =
         tiled_kernel(form.tier == TIER_MATRIX ? SHADER_ATTENTION_MATRIX : SHADER_ATTENTION, &form);
     describe_heads(job, &key);
+    key.SHALLOW = job->shallow;
     key.APPENDS = job->op->k.width && sequences->most_rows == 1;
     for (key.CLUSTER = key.SUBGROUP;
          key.CLUSTER > 8 && (int)(key.THREADS / key.CLUSTER) <
@@ -145,11 +155,9 @@ static void plan_class(planner *self, attention_job *job) {
     if (job->op->k.width && !key.APPENDS)
         plan_append(self, job);
 
-    const int window = job->cache->window;
-    const int positions =
-        window ? MIN(sequences->depth, window + sequences->most_rows) : sequences->depth;
+    const int positions = job->positions;
     grid groups = {job->cache->kv_heads, DIV_UP(queries, tile_queries), sequences->count};
-    const int splits = count_splits(self, job, &form, positions, groups.x * groups.y * groups.z);
+    const int splits = count_splits(self, job, &form, groups.x * groups.y * groups.z);
     job->arguments.splits = (uint32_t)splits;
     groups.z *= splits;
     /* It reaches about half the speed of a product. */
@@ -159,6 +167,8 @@ static void plan_class(planner *self, attention_job *job) {
            1e-9 * bytes * (2.0 * queries / self->choice->gflops + 1.0 / self->choice->gigabytes));
     if (splits > 1)
         plan_merge(self, job);
+    else if (key.SHALLOW)
+        plan_warming(self);
 }
 
 void plan_attention(planner *self, const node *current, const node_weights *weights) {

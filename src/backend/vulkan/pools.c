@@ -51,3 +51,13 @@ stoker_status item_pool_copy(item_pool *self, int from, int to, command_list *pe
                  self->starts[to] - target->start, self->item_bytes);
     return STOKER_OK;
 }
+
+void item_pool_transfer(const item_pool *self, int item, const gpu_buffer *host, bool to_host,
+                        command_list *pending) {
+    const gpu_buffer *slab = &self->slabs[item / self->slab_items];
+    const uint64_t offset = self->starts[item] - slab->start;
+    if (to_host)
+        command_copy(pending, slab, offset, host, 0, self->item_bytes);
+    else
+        command_copy(pending, host, 0, slab, offset, self->item_bytes);
+}

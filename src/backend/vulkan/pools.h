@@ -22,3 +22,7 @@ stoker_status item_pool_commit(item_pool *self, int item, command_list *pending,
                                stoker_error *error);
 stoker_status item_pool_copy(item_pool *self, int from, int to, command_list *pending,
                              stoker_error *error);
+
+/* For a committed item: a command that copies it to the start of `host`, or back. */
+void item_pool_transfer(const item_pool *self, int item, const gpu_buffer *host, bool to_host,
+                        command_list *pending);

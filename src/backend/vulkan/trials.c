@@ -266,3 +266,33 @@ stoker_status kernel_trial_time(kernel_trial *self, kernel_role role, double *ra
     *rate = work / MAX(seconds - overhead, seconds / 2);
     return STOKER_OK;
 }
+
+static stoker_status time_spin(planner *planning, gpu_session *session, int workgroups,
+                               uint32_t rounds, double *fastest, stoker_error *error) {
+    const kernel key = simple_kernel(planning, SHADER_SPIN, 1024);
+    const struct spin_arguments arguments = {.rounds = rounds};
+    LAUNCH(planning, key, ((grid){workgroups}), arguments, 0);
+    stoker_status status = pipeline_set_compile(&session->pipelines, NULL, error);
+    planning->list.failed |= status != STOKER_OK;
+    const double start = clock_seconds();
+    status = command_queue_run(&session->queue, &planning->list, error);
+    *fastest = fmin(*fastest, clock_seconds() - start);
+    return status;
+}
+
+stoker_status count_cores(gpu_session *session, kernel_choice *choice, stoker_error *error) {
+    enum { WORKGROUPS = 512, ROUNDS = 1000 };
+    planner planning = {
+        .info = &session->hardware.info, .choice = choice, .pipelines = &session->pipelines};
+    double idle = INFINITY, one = INFINITY, all = INFINITY;
+    /* In turns, so that all three see the same clock. */
+    const double start = clock_seconds();
+    for (int turn = 0; turn < 2 || (turn < 20 && clock_seconds() < start + 0.2); turn++) {
+        TRY(time_spin(&planning, session, WORKGROUPS, ROUNDS, &all, error));
+        TRY(time_spin(&planning, session, 1, ROUNDS, &one, error));
+        TRY(time_spin(&planning, session, 1, 0, &idle, error));
+    }
+    const double waves = round((all - idle) / fmax(one - idle, one / 2));
+    choice->cores = (int)(WORKGROUPS / CLAMP(waves, 2, WORKGROUPS));
+    return STOKER_OK;
+}

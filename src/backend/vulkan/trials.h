@@ -25,3 +25,6 @@ stoker_status kernel_trial_check(kernel_trial *self, const kernel_choice *choice
  * second. */
 stoker_status kernel_trial_time(kernel_trial *self, kernel_role role, double *rate,
                                 stoker_error *error);
+
+/* Vulkan does not tell how many cores a GPU has. Sets `choice->cores`. */
+stoker_status count_cores(gpu_session *session, kernel_choice *choice, stoker_error *error);

@@ -138,16 +138,12 @@ static stoker_status time_candidates(tuner *self, kernel_role role, const trial_
     return status;
 }
 
-/* Vulkan does not tell how many cores a GPU has, but each draws about the same from memory. */
 static void note_rate(kernel_choice *choice, kernel_role role, double rate) {
     const int giga = (int)CLAMP(rate / 1e9, 1, 1e9);
-    if (role == ROLE_MATVEC) {
+    if (role == ROLE_MATVEC)
         choice->gigabytes = giga;
-        for (choice->cores = 1; choice->cores * 2 * 16 <= MIN(giga, 4000);)
-            choice->cores *= 2;
-    } else if (role <= ROLE_FLOAT_MATMUL) {
+    else if (role <= ROLE_FLOAT_MATMUL)
         choice->gflops = MAX(choice->gflops, giga);
-    }
 }
 
 static stoker_status tune_role(tuner *self, kernel_role role, stoker_error *error) {
@@ -226,6 +222,8 @@ static bool recall(tuner *self, const char *path) {
 
 static stoker_status tune(tuner *self, const char *path, buffer *how, stoker_error *error) {
     const double start = clock_seconds();
+    if (self->session->hardware.info.kind != DEVICE_SOFTWARE)
+        TRY(count_cores(self->session, &self->choice, error));
     for (kernel_role role = 0; role < ROLE_COUNT; role++) {
         if (!report_progress(self->observer, "choosing kernels", role, ROLE_COUNT))
             return FAIL(error, STOKER_CANCELLED, "loading was cancelled");

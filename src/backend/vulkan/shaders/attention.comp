@@ -27,7 +27,6 @@ const uint VECTOR_NUMBERS = 4, CHUNK_VECTORS = BUFFERS;
 const uint CHUNK = 8 * CHUNK_VECTORS * SHARES;
 const uint KEY_CHUNKS = MAX(KEY_PADDED / CHUNK, 1), VALUE_CHUNKS = MAX(BLOCK / CHUNK, 1);
 const uint SLOTS = PREFETCH ? MAX(KEY_CHUNKS, VALUE_CHUNKS) : 2; // chunks in registers
-const bool EARLY = DEPTH > 1; // few queries leave registers to fetch keys and values together
 const uint QUERY_STRIDE = KEY_PADDED / VECTOR_NUMBERS | 1, WEIGHT_STRIDE = BLOCK / VECTOR_NUMBERS | 1;
 const uint WEIGHTS_START = QUERIES * QUERY_STRIDE;
 
@@ -40,6 +39,7 @@ shared uint positions[QUERIES], starts[QUERIES]; // here, or compilers keep them
 
 sequence_info info;
 uint sequence, split, kv_head, first_query, query_count;
+uint block_number;
 uvec2 block_pages; // lane i has the address of this head in the block's page i
 address key_pages[KEY_TILES * LANE_ROWS];
 uvec4 held[SLOTS * TILES * LANE_ROWS * CHUNK_VECTORS];
@@ -72,9 +72,17 @@ uint own_key(uint index) {
     return gl_SubgroupID * KEY_TILES * TILE_N + lane_row(index);
 }
 
-void find_key_pages(uvec2 pages) {
-    UNROLL(i, KEY_TILES * LANE_ROWS) key_pages[i] =
-        page_of(pages, own_key(i)) + 16 * cache_vector(own_key(i) % PAGE_POSITIONS, SHARE, KEY_PADDED);
+// One core reads slowly, so where a short context is all the work, the last key stands in for the
+// masked ones after it.
+uint needed_key(uint key, uint block) {
+    return SHALLOW ? min(key, position_of(query_count - 1) - block * BLOCK) : key;
+}
+
+void find_key_pages(uvec2 pages, uint block) {
+    UNROLL(i, KEY_TILES * LANE_ROWS) {
+        const uint key = needed_key(own_key(i), block);
+        key_pages[i] = page_of(pages, key) + 16 * cache_vector(key % PAGE_POSITIONS, SHARE, KEY_PADDED);
+    }
 }
 
 uint held_at(uint slot, uint row, uint vector) {
@@ -87,12 +95,13 @@ void fetch_chunk(bool values, uint chunk, uint slot) {
             CacheVectors(key_pages[i]).at[(chunk * CHUNK_VECTORS + v) * SHARES * 8];
         return;
     }
-    const address page = page_of(block_pages, chunk * CHUNK / PAGE_POSITIONS * PAGE_POSITIONS) + VALUES_START;
+    const uint first_key = needed_key(chunk * CHUNK, block_number) / CHUNK * CHUNK;
+    const address page = page_of(block_pages, first_key / PAGE_POSITIONS * PAGE_POSITIONS) + VALUES_START;
     UNROLL(i, VALUE_TILES * LANE_ROWS) {
         const uint channel = min(gl_SubgroupID * VALUE_TILES * TILE_N + lane_row(i), VALUE_PADDED - 1);
         CacheVectors row = CacheVectors(page + 16 * cache_vector(channel, SHARE, PAGE_POSITIONS));
         UNROLL(v, CHUNK_VECTORS) held[held_at(slot, KEY_TILES * LANE_ROWS + i, v)] =
-            row.at[(chunk * CHUNK % PAGE_POSITIONS / 8 + v * SHARES) * 8];
+            row.at[(first_key % PAGE_POSITIONS / 8 + v * SHARES) * 8];
     }
 }
 
@@ -137,14 +146,6 @@ void multiply_chunk(bool values, uint chunk, uint slot) {
 // With PREFETCH all of a block's keys or values wait in registers; without, one chunk does.
 void start_fetching(bool values) {
     UNROLL(chunk, !PREFETCH ? 1 : values ? VALUE_CHUNKS : KEY_CHUNKS) fetch_chunk(values, chunk, chunk);
-}
-
-void start_block(uvec2 pages) {
-    block_pages = pages;
-    find_key_pages(pages);
-    start_fetching(false);
-    if (EARLY)
-        start_fetching(true);
 }
 
 void multiply(bool values) {
@@ -312,9 +313,6 @@ void main() {
     const uint end_block = oldest + block_count * (split + 1) / args.splits;
     uvec2 next_pages = fetch_pages(first_block);
 
-    if (EARLY)
-        start_block(next_pages);
-
     // A lone row's key and value are needed only by the last split, which writes them itself.
     const bool appends = APPENDS && split == args.splits - 1;
     if (appends && LANE < CLUSTER) {
@@ -338,21 +336,22 @@ void main() {
                        gl_SemanticsAcquireRelease | gl_SemanticsMakeAvailable | gl_SemanticsMakeVisible);
     else
         barrier();
-    if (!EARLY || (appends && first_block + 1 == end_block))
-        start_block(next_pages);
+    find_key_pages(next_pages, first_block);
+    start_fetching(false);
 
     bool settled = THREAD >= query_count;
     total = 0;
     UNROLL(i, TOKEN_TILES * TILES) sums[i] = SumTile(0);
     [[dont_unroll]] for (uint block = first_block; block < end_block; block++) {
+        block_number = block;
+        block_pages = next_pages;
         next_pages = fetch_pages(block + 1);
         EACH_CELL(query, cell, t) {
             const float start = -references[query];
             UNROLL(tile, KEY_TILES) sums[t * TILES + tile][cell] = start;
         }
         multiply(false);
-        if (!EARLY)
-            start_fetching(true);
+        start_fetching(true);
         mask_scores(block);
         float peak = LOWEST;
         EACH_CELL(query, cell, t) peak = max(peak, peak_of(t, cell));
@@ -362,14 +361,11 @@ void main() {
         if (unsettled_block == block)
             move_references(settled);
         stage_weights();
-        find_key_pages(next_pages);
+        find_key_pages(next_pages, block + 1);
         if (block + 1 < end_block)
             start_fetching(false);
         barrier();
         multiply(true);
-        block_pages = next_pages;
-        if (EARLY && block + 1 < end_block)
-            start_fetching(true);
         add_up_weights();
     }
     finish(settled, sink);

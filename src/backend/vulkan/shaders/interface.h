@@ -16,6 +16,7 @@ typedef uint64_t address;
 #define HEAD_PADDING 32
 #define TOP_K_ITEMS 16 /* for each thread */
 #define CONVOLVE_ROWS 16
+#define WARMED_BYTES 32 /* that reading one word brings into the cache */
 
 #define DECODER_BITS 0 /* unsigned codes, spread over planes of 4, 2 and 1 bits */
 #define DECODER_IQ1_S 1
@@ -145,6 +146,17 @@ struct delta_arguments {
     address sequences, q, k, v, decay, beta, rate, bias, result;
     uint32_t q_stride, k_stride, v_stride, decay_stride, beta_stride, key_heads, state_offset;
     float epsilon, decay_floor;
+};
+
+struct spin_arguments {
+    address nowhere;
+    uint32_t rounds;
+    float addend;
+};
+
+struct warm_arguments {
+    address start;
+    uint32_t lines, zero;
 };
 
 struct top_k_arguments {
