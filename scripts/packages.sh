@@ -26,6 +26,8 @@ check  chromium                 chromium                  chromium
 check  mandoc                   -                         mandoc
 check  zsh                      zsh                       zsh
 check  fish                     fish                      fish
+run    glslc                    shaderc                   glslc
+run    libvulkan-dev            vulkan-headers            vulkan-headers
 check  libcmocka-dev            cmocka                    libcmocka-devel
 check  ocl-icd-libopencl1       ocl-icd                   ocl-icd
 check  openmpi-bin              openmpi                   openmpi
@@ -39,6 +41,9 @@ x86    libc6-dev-arm64-cross    aarch64-linux-gnu-glibc   -
 deb    dpkg-dev                 -                         -
 npm    npm                      npm                       npm
 '
+
+# shellcheck source=scripts/vulkan.sh
+source "$(dirname "${BASH_SOURCE[0]}")/vulkan.sh"
 
 say() {
     printf '%s: %s\n' "${0##*/}" "$*" >&2
@@ -105,5 +110,5 @@ configure() {
     local again=()
     have apt-get || install_from_npm web marked@18.2.1 prismjs@1.30.0 # only Debian packages both
     [[ ! -f $1/build.ninja ]] || again=(--reconfigure)
-    meson setup "${again[@]}" "$@"
+    meson setup "${again[@]}" -Dvulkan_prefix="$(shader_tools)" "$@"
 }

@@ -61,3 +61,40 @@ def outside_data():
     if not folder.is_dir():
         pytest.skip(f"no outside test data in {folder}")
     return folder
+
+
+@pytest.fixture
+def lavapipe(build, tmp_path_factory, monkeypatch):
+    """Makes Mesa's software driver the only Vulkan device, and a broken rule of Vulkan fatal.
+
+    Returns the folder in which programs find the loader.
+    """
+    prefix = ROOT / "build-tools" / "lavapipe"
+    if "HAVE_VULKAN" not in (build / "config.h").read_text():
+        pytest.skip("this build has no Vulkan back end")
+    if not prefix.is_dir():
+        pytest.skip("./check has not installed lavapipe")
+    libraries = tmp_path_factory.mktemp("vulkan")
+    for name in ("libvulkan.so.1", "libVkLayer_khronos_validation.so"):
+        (libraries / name).symlink_to(prefix / "lib" / name)
+    unlisted_shapes = (
+        "VUID-RuntimeSpirv-OpTypeCooperativeMatrixKHR-10163",
+        "VUID-RuntimeSpirv-OpCooperativeMatrixMulAddKHR-10060",
+    )
+    log_and_stop = "VK_DBG_LAYER_ACTION_LOG_MSG,VK_DBG_LAYER_ACTION_BREAK"
+    variables = {
+        "LD_LIBRARY_PATH": libraries,
+        "VK_DRIVER_FILES": next(prefix.glob("share/vulkan/icd.d/lvp_icd*.json")),
+        "VK_LAYER_PATH": prefix / "share/vulkan/explicit_layer.d",
+        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        "VK_KHRONOS_VALIDATION_DEBUG_ACTION": log_and_stop,
+        "VK_KHRONOS_VALIDATION_MESSAGE_ID_FILTER": ",".join(unlisted_shapes),
+        # Compiling takes far longer than running.
+        "GALLIVM_PERF": "nopt",
+        "MESA_SHADER_CACHE_DIR": prefix / "compiled",
+        "LP_NUM_THREADS": 1,
+        "LSAN_OPTIONS": "detect_leaks=0",  # the driver keeps its compiler
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    return libraries

@@ -15,6 +15,7 @@ library_sources += files(
   'placement.c',
   'plan.c',
   'predictor.c',
+  'race.c',
   'sampler.c',
   'scheduler.c',
   'seats.c',

@@ -52,5 +52,9 @@ uint64_t plan_cache_bytes(const engine_plan *plan, const backend_footprint *cost
 /* placement.c: chooses the device too. */
 stoker_status plan_placement(const plan_request *request, engine_plan *plan, stoker_error *error);
 
+/* What `auto` does with the devices that it finds. The plan may span several. */
+stoker_status plan_fastest(const plan_request *request, const device_list *devices,
+                           engine_plan *plan, stoker_error *error);
+
 /* The start-up lines about device, context and memory. */
 void plan_report(const engine_plan *plan);

@@ -154,14 +154,17 @@ static void retreat(seating *self, int least_experts, int least_layers, int step
     self->host_layers = MAX(steps - expert_steps, least_layers);
 }
 
+int spread_context(const plan_request *request) {
+    const int asked = request->options->context;
+    return asked ? asked : MIN(request->model->trained_context, AGENT_CONTEXT);
+}
+
 static stoker_status fits_gpus(const seating *self, bool *fits, stoker_error *error) {
     const plan_request *request = self->request;
-    const int context = request->options->context;
     device joined;
     TRY(seating_join(self, &joined, error));
-    const stoker_status status = plan_fits_gpus(
-        request, &joined, context ? context : MIN(request->model->trained_context, AGENT_CONTEXT),
-        fits, error);
+    const stoker_status status =
+        plan_fits_gpus(request, &joined, spread_context(request), fits, error);
     seating_release(&joined);
     return status;
 }

@@ -74,7 +74,9 @@ def other_back_ends():
 
 
 @pytest.mark.parametrize(("device", "placement", "name"), list(other_back_ends()))
-def test_back_ends_work_together(build, stoker, checkpoint, device, placement, name):
+def test_back_ends_work_together(build, stoker, checkpoint, request, device, placement, name):
+    if device == "vulkan":
+        request.getfixturevalue("lavapipe")
     listed = subprocess.run([stoker, "devices", "--json"], capture_output=True, check=True).stdout
     if not any(d["name"].startswith(device) and d["available"] for d in json.loads(listed)):
         pytest.skip(f"there is no device {device}")

@@ -10,14 +10,16 @@
     X(AllocateCommandBuffers)                                                                      \
     X(AllocateMemory)                                                                              \
     X(BeginCommandBuffer)                                                                          \
-    X(BindBufferMemory) X(CmdBindPipeline) X(CmdCopyBuffer) X(CmdDispatch) X(CmdFillBuffer)        \
-        X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) X(CmdWriteTimestamp)        \
-            X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines) X(CreateDevice)         \
-                X(CreateFence) X(CreatePipelineCache) X(CreatePipelineLayout) X(CreateQueryPool)   \
-                    X(CreateShaderModule) X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice)  \
-                        X(DestroyFence) X(DestroyPipeline) X(DestroyPipelineCache)                 \
-                            X(DestroyPipelineLayout) X(DestroyQueryPool) X(DestroyShaderModule) X( \
-                                DeviceWaitIdle) X(EndCommandBuffer)                                \
+    X(BindBufferMemory)                                                                            \
+    X(CmdBindPipeline)                                                                             \
+    X(CmdCopyBuffer)                                                                               \
+    X(CmdDispatch) X(CmdFillBuffer) X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) \
+        X(CmdWriteTimestamp) X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines)        \
+            X(CreateDevice) X(CreateFence) X(CreatePipelineCache) X(CreatePipelineLayout)          \
+                X(CreateQueryPool) X(CreateShaderModule) X(DestroyBuffer) X(DestroyCommandPool)    \
+                    X(DestroyDevice) X(DestroyFence) X(DestroyPipeline) X(DestroyPipelineCache)    \
+                        X(DestroyPipelineLayout) X(DestroyQueryPool) X(DestroyShaderModule)        \
+                            X(DeviceWaitIdle) X(EndCommandBuffer)                                  \
                                 X(EnumerateDeviceExtensionProperties) X(EnumeratePhysicalDevices)  \
                                     X(FreeCommandBuffers) X(FreeMemory) X(GetBufferDeviceAddress)  \
                                         X(GetBufferMemoryRequirements) X(GetDeviceQueue)           \

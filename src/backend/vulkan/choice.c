@@ -233,7 +233,7 @@ static const shape shapes[ROLE_COUNT][TIER_COUNT][2][3] = {
     },
     [ROLE_REPLY_ATTENTION] = {
         [TIER_PLAIN]  = {{{8, 1, 2, 1, 1, 0, 8}},   {{4, 1, 2, 1, 1, 1, 2}}},
-        [TIER_MATRIX] = {{{8, 1, 1, 1, 1, 0, 8}},   {{4, 4, 1, 1, 1, 1, 2}, {4, 1, 1, 1, 1, 0, 4}}},
+        [TIER_MATRIX] = {{{8, 1, 1, 1, 1, 0, 8}},   {{8, 2, 1, 1, 1, 1, 1}, {4, 1, 1, 1, 1, 0, 4}}},
     },
 };
 /* clang-format on */
@@ -250,6 +250,8 @@ static void add_shapes(candidate_list *list, tiling form) {
         form.buffers = each->buffers;
         form.prefetch = each->prefetch;
         form.waves = each->waves;
+        if (list->info->kind == DEVICE_SOFTWARE) /* its compiler is slow on large tiles */
+            form.token_tiles = MIN(form.token_tiles, 2);
         if (tiling_fits(&form, list->info, list->role))
             list->items[list->count++] = form;
     }

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 static const double part_seconds = 0.1;
-/* A thread that sleeps wakes some tens of microseconds late, which only short steps notice. */
-static const double polling_seconds = 0.005;
+/* A thread that sleeps can wake a tenth of a reply's step late, so it polls for the last part. */
+static const double polling_seconds = 0.001;
 static const uint64_t patience_ns = 120000000000;
 
 enum { STAGES = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT };
@@ -112,7 +112,7 @@ static stoker_status record_part(const command_queue *queue, const command_list 
         }
         seconds += next->seconds;
     }
-    work->seconds += seconds;
+
     barrier(part, STAGES, STAGES);
     vk.CmdFillBuffer(part, queue->marks.handle, side * sizeof(uint32_t), sizeof(uint32_t), 1);
     barrier(part, STAGES, VK_PIPELINE_STAGE_HOST_BIT);
@@ -156,16 +156,20 @@ static volatile uint32_t *mark_of(const command_queue *self, size_t side) {
     return (volatile uint32_t *)self->marks.mapped + side;
 }
 
-static stoker_status wait_for(command_queue *self, size_t side, bool polls, stoker_error *error) {
+static stoker_status wait_for(command_queue *self, size_t side, double expected,
+                              stoker_error *error) {
     if (!self->pending[side])
         return STOKER_OK;
     self->pending[side] = false;
     const VkDevice logical = self->owner->device;
     VkResult result = VK_NOT_READY;
+    if (expected > polling_seconds)
+        result = vk.WaitForFences(logical, 1, &self->fences[side], VK_TRUE,
+                                  (uint64_t)((expected - polling_seconds) * 1e9));
     for (const double end = clock_seconds() + 2 * polling_seconds;
-         polls && result == VK_NOT_READY && clock_seconds() < end;)
+         expected > 0 && result > VK_SUCCESS && clock_seconds() < end;)
         result = vk.GetFenceStatus(logical, self->fences[side]);
-    if (result == VK_NOT_READY)
+    if (result > VK_SUCCESS)
         result =
             vk.WaitForFences(logical, 1, &self->fences[side], VK_TRUE,
                              self->owner->info.kind == DEVICE_SOFTWARE ? UINT64_MAX : patience_ns);
@@ -191,7 +195,7 @@ stoker_status command_queue_submit(command_queue *self, const recording *work,
                                    stoker_error *error) {
     for (size_t i = 0; i < work->parts.count; i++) {
         const size_t side = i % 2;
-        TRY(settle(self, wait_for(self, side, false, error), error));
+        TRY(settle(self, wait_for(self, side, 0, error), error));
         *mark_of(self, side) = 0;
         TRY(settle(self,
                    VK(QueueSubmit, self->owner->queue, 1,
@@ -205,9 +209,10 @@ stoker_status command_queue_submit(command_queue *self, const recording *work,
 }
 
 stoker_status command_queue_finish(command_queue *self, double seconds, stoker_error *error) {
-    const bool polls = seconds < polling_seconds && self->owner->info.kind == DEVICE_DISCRETE_GPU;
+    /* An integrated GPU shares its power with the CPU. */
+    const bool polls = seconds < part_seconds && self->owner->info.kind == DEVICE_DISCRETE_GPU;
     for (size_t side = 0; side < 2; side++)
-        TRY(settle(self, wait_for(self, side, polls, error), error));
+        TRY(settle(self, wait_for(self, side, polls ? seconds : 0, error), error));
     return STOKER_OK;
 }
 
@@ -216,7 +221,7 @@ stoker_status command_queue_run(command_queue *self, command_list *list, stoker_
     TRY(recording_create(self, list, false, &work, error));
     stoker_status status = command_queue_submit(self, &work, error);
     if (status == STOKER_OK)
-        status = command_queue_finish(self, work.seconds, error);
+        status = command_queue_finish(self, polling_seconds, error);
     recording_free(self, &work);
     return status;
 }

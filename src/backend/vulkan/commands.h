@@ -31,7 +31,6 @@ void command_copy(command_list *list, const gpu_buffer *source, uint64_t from,
  * recording can be freed. */
 typedef struct recording {
     ARRAY(VkCommandBuffer) parts;
-    double seconds;
     /* If it is profiled: a timestamp before the first command and after each. */
     VkQueryPool timestamps;
     command_list profiled;
@@ -57,7 +56,7 @@ void recording_free(const command_queue *queue, recording *freed);
 
 /* Returns with the last parts still running. */
 stoker_status command_queue_submit(command_queue *self, const recording *work, stoker_error *error);
-/* `seconds` is how long the caller expects to wait. */
+/* `seconds` is how long the caller expects to wait, or 0. */
 stoker_status command_queue_finish(command_queue *self, double seconds, stoker_error *error);
 /* Records, runs and empties the list. */
 stoker_status command_queue_run(command_queue *self, command_list *list, stoker_error *error);

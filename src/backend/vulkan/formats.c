@@ -36,8 +36,8 @@ static const weight_format formats[TYPE_LIMIT] = {
     [TYPE_TQ2_0]   = {DECODER_BITS,    SCALES_NONE,      1,  0,  1,  0,  2},
     [TYPE_Q2_K]    = {DECODER_BITS,    SCALES_NIBBLES,   0,  0,  1,  0,  4,  2},
     [TYPE_Q3_K]    = {DECODER_BITS,    SCALES_SIGNED,    4,  0,  1,  1,  2,  2},
-    [TYPE_Q4_K]    = {DECODER_BITS,    SCALES_OFFSET,    0,  1,  0,  0,  4,  2},
-    [TYPE_Q5_K]    = {DECODER_BITS,    SCALES_OFFSET,    0,  1,  0,  1,  4,  2},
+    [TYPE_Q4_K]    = {DECODER_BITS,    SCALES_OFFSET,    0,  1,  0,  0,  8,  1},
+    [TYPE_Q5_K]    = {DECODER_BITS,    SCALES_OFFSET,    0,  1,  0,  1,  8,  1},
     [TYPE_Q6_K]    = {DECODER_BITS,    SCALES_SIGNED,   32,  1,  1,  0,  2,  2},
     [TYPE_IQ4_NL]  = {DECODER_LEVELS,  SCALES_NONE,      0,  1,  0,  0,  2},
     [TYPE_IQ4_XS]  = {DECODER_LEVELS,  SCALES_SIGNED,    0,  1,  0,  0,  2,  1},
@@ -97,7 +97,7 @@ void format_describe(tensor_type type, int columns, kernel *key) {
 int format_group_words(tensor_type type) {
     const weight_format *form = &formats[type];
     return 4 * form->wide_planes + 2 * form->pair_plane + form->word_plane +
-           (form->header_bytes > 0) + (form->code_bytes > 0);
+           DIV_UP(form->header_bytes, 4) + (form->code_bytes > 0);
 }
 
 /* ---- Packing ---- */
@@ -163,7 +163,7 @@ BLOCK_INLINE uint32_t scale_code(const weight_format *form, const uint8_t *bytes
     case SCALES_SIGNED:
         return (uint32_t)(scales[first] & 0xff) | (uint32_t)(scales[second] & 0xff) << 8;
     case SCALES_OFFSET:
-        return (uint32_t)(scales[first] | offsets[first] << 8);
+        return (uint32_t)(scales[first] | (offsets[first] & 3) << 6);
     case SCALES_NIBBLES:
         return (uint32_t)(scales[first] | offsets[first] << 4 | scales[second] << 8 |
                           offsets[second] << 12);
@@ -179,12 +179,16 @@ BLOCK_INLINE uint32_t scale_code(const weight_format *form, const uint8_t *bytes
 }
 
 /* Grid types store eight or four times the scale that `unpack` gives. */
-BLOCK_INLINE uint32_t block_header(const weight_format *form, const integer_block *block) {
+BLOCK_INLINE uint64_t block_header(const weight_format *form, const integer_block *block) {
     const float unit = form->decoder == DECODER_IQ3_XXS                               ? 4
                        : form->scales >= SCALES_ODD && form->decoder != DECODER_IQ3_S ? 8
                                                                                       : 1;
-    return f16_from_float(block->scale * unit) |
-           (form->header_bytes == 4 ? (uint32_t)f16_from_float(block->offset) << 16 : 0);
+    uint64_t header = f16_from_float(block->scale * unit);
+    if (form->header_bytes >= 4)
+        header |= (uint64_t)f16_from_float(block->offset) << 16;
+    for (int group = 0; form->header_bytes == 8 && group < 8; group++)
+        header |= (uint64_t)(block->group_offset[group] >> 2) << (32 + 4 * group);
+    return header;
 }
 
 BLOCK_INLINE void store_group(const weight_format *form, const planes *at,
@@ -216,7 +220,7 @@ BLOCK_INLINE float pack_integers(tensor_type type, int columns, const uint8_t *b
         traits->unpack(bytes, &block);
         bound = MAX(bound, fabsf(block.scale) * reach +
                                fabsf(block.offset) * (float)traits->group_scale_limit);
-        const uint32_t header = block_header(form, &block);
+        const uint64_t header = block_header(form, &block);
         memcpy(tile + at.header + ((size_t)index * TILE_ROWS + row) * form->header_bytes, &header,
                form->header_bytes);
         for (int group = 0; group < groups; group++) {

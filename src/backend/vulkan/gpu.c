@@ -22,8 +22,8 @@ typedef struct features {
     X(base.features, shaderInt64)                                                                  \
     X(v11, storageBuffer16BitAccess)                                                               \
     X(v12, bufferDeviceAddress)                                                                    \
-    X(v12, vulkanMemoryModel) X(v13, computeFullSubgroups) X(v13, maintenance4)                    \
-        X(v13, subgroupSizeControl)
+    X(v12, vulkanMemoryModel)                                                                      \
+    X(v13, computeFullSubgroups) X(v13, maintenance4) X(v13, subgroupSizeControl)
 
 static void link_features(features *chain, bool with_matrices) {
     *chain = (features){
@@ -80,7 +80,8 @@ static void find_matrix_shapes(gpu_info *info) {
 
 static void read_features(gpu_info *info) {
     features found;
-    link_features(&found, has_extension(info->handle, "VK_KHR_cooperative_matrix"));
+    const bool has_matrices = has_extension(info->handle, "VK_KHR_cooperative_matrix");
+    link_features(&found, has_matrices);
     vk.GetPhysicalDeviceFeatures2(info->handle, &found.base);
 #define REQUIRE(part, name)                                                                        \
     if (!found.part.name)                                                                          \
@@ -93,6 +94,8 @@ static void read_features(gpu_info *info) {
 #ifdef HAVE_VULKAN_MATRIX
     if (found.matrix.cooperativeMatrix && found.v12.shaderFloat16 && found.v12.shaderInt8)
         find_matrix_shapes(info);
+#else
+    info->hides_matrices = has_matrices;
 #endif
 }
 

@@ -26,7 +26,8 @@ typedef struct gpu_info {
     uint32_t queue_family;
     int smallest_subgroup, largest_subgroup, most_threads, most_subgroups, shared_bytes;
     bool sets_subgroup;
-    bool has_dot;                           /* in both the device and this build */
+    bool hides_matrices; /* it has matrix units, and this build has no shaders for them */
+    bool has_dot;        /* in both the device and this build */
     matrix_shapes half_shapes, int8_shapes; /* likewise */
     uint64_t largest_buffer, memory_total, memory_free;
 } gpu_info;

@@ -31,7 +31,9 @@ foreach tier, flags : {'dot': ['-DDOT'], 'matrix': ['-DMATRIX']}
     tiers += {tier: flags}
     config.set('HAVE_VULKAN_' + tier.to_upper(), true)
   else
-    warning('The fast Vulkan shaders (@0@) are missing: they need glslc and headers of 2025 or later'.format(tier))
+    missing = 'The fast Vulkan shaders (@0@) need glslc and headers of 2025 or later'.format(tier)
+    assert(not get_option('vulkan').enabled(), missing)
+    warning(missing)
   endif
 endforeach
 if 'matrix' in tiers
@@ -98,6 +100,7 @@ library_parts += static_library(
     'pools.c',
     'profile.c',
     'runner.c',
+    'slots.c',
     'trials.c',
     'tuning.c',
     'upload.c',

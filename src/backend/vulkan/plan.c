@@ -50,10 +50,10 @@ static void need_experts(memory_plan *plan, const experts_op *op, const node_wei
 
 static input_layout lay_out_inputs(const step_limits *limits) {
     input_layout at = {.table_stride = DIV_UP(limits->context, PAGE_TOKENS)};
-    at.size = (size_t)limits->sequences * sizeof(struct sequence_info);
+    at.size = ROUND_UP((size_t)limits->sequences * sizeof(struct sequence_info), 16);
     for (page_pool pool = 0; pool < POOL_COUNT; pool++) {
         at.tables[pool] = at.size;
-        at.size += (size_t)limits->sequences * (size_t)at.table_stride * sizeof(address);
+        at.size += (size_t)limits->sequences * (size_t)at.table_stride * sizeof(struct page_place);
     }
     at.tokens = at.size;
     at.output_rows = at.tokens + (size_t)limits->rows * sizeof(int32_t);
@@ -249,7 +249,11 @@ static void plan_elementwise(planner *self, const node *current) {
     } else {
         arguments.row_numbers = self->inputs->start + self->memory->inputs.output_rows;
     }
-    plan_map(self, current->kind == OP_GATE ? MAP_GATE : MAP_COMBINE, form, self->rows, arguments);
+    plan_map(self,
+             current->kind == OP_GATE     ? MAP_GATE
+             : current->kind == OP_SELECT ? MAP_SELECT
+                                          : MAP_COMBINE,
+             form, self->rows, arguments);
 }
 
 static int sequence_count(const planner *self) {

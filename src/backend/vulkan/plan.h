@@ -120,3 +120,4 @@ void plan_attention(planner *self, const node *current, const node_weights *weig
 
 /* Bytes in a page. */
 uint64_t cache_bytes(const kv_cache *cache);
+uint64_t cache_offset(const graph *model, int cache);

@@ -22,6 +22,14 @@ uint64_t cache_bytes(const kv_cache *cache) {
            (uint64_t)(padded(cache->key_size) + padded(cache->value_size)) * sizeof(uint16_t);
 }
 
+uint64_t cache_offset(const graph *model, int cache) {
+    const kv_cache *caches = model->caches.items;
+    uint64_t offset = 0;
+    for (int i = 0; i < cache; i++)
+        offset += !caches[i].window == !caches[cache].window ? cache_bytes(&caches[i]) : 0;
+    return offset;
+}
+
 static int block_keys(const tiling *form) {
     return form->subgroups * form->row_tiles * form->n;
 }
@@ -173,7 +181,7 @@ static void plan_class(planner *self, attention_job *job) {
 
 void plan_attention(planner *self, const node *current, const node_weights *weights) {
     const attention_op *op = &current->attention;
-    const kv_cache *caches = self->model->caches.items, *cache = &caches[op->cache];
+    const kv_cache *cache = &self->model->caches.items[op->cache];
     const input_layout *inputs = &self->memory->inputs;
     const operand q = operand_of(self, op->q), k = operand_of(self, op->k),
                   v = operand_of(self, op->v);
@@ -190,6 +198,7 @@ void plan_attention(planner *self, const node *current, const node_weights *weig
         .q_stride = q.stride,
         .k_stride = k.stride,
         .v_stride = v.stride,
+        .cache_offset = (uint32_t)cache_offset(self->model, op->cache),
         .table_stride = (uint32_t)inputs->table_stride,
         .window = (uint32_t)cache->window,
         .growth_period = (uint32_t)MAX(op->query_growth_period, 0),
@@ -200,9 +209,6 @@ void plan_attention(planner *self, const node *current, const node_weights *weig
         .k_epsilon = op->k_norm.epsilon,
         .v_epsilon = op->v_norm.epsilon,
     };
-    for (const kv_cache *earlier = caches; earlier < cache; earlier++)
-        job.arguments.cache_offset +=
-            !earlier->window == !cache->window ? (uint32_t)cache_bytes(earlier) : 0;
     for (job.sequences = self->shape.classes; job.sequences < self->shape.classes + 2;
          job.sequences++) {
         const size_t count = (size_t)job.sequences->count;
@@ -210,6 +216,6 @@ void plan_attention(planner *self, const node *current, const node_weights *weig
         if (count > 0)
             plan_class(self, &job);
         job.arguments.sequences += count * sizeof(struct sequence_info);
-        job.arguments.pages += count * (size_t)inputs->table_stride * sizeof(address);
+        job.arguments.pages += count * (size_t)inputs->table_stride * sizeof(struct page_place);
     }
 }

@@ -2,31 +2,37 @@
 
 #include <stdlib.h>
 
-stoker_status item_pool_create(item_pool *self, const gpu *owner, uint64_t item_bytes, int count,
-                               stoker_error *error) {
+stoker_status item_pool_add_part(item_pool *self, uint64_t bytes, stoker_error *error) {
+    self->item_bytes += bytes;
+    return ARRAY_PUSH(&self->part_bytes, bytes) ? STOKER_OK : FAIL_MEMORY(error);
+}
+
+stoker_status item_pool_create(item_pool *self, const gpu *owner, int count, stoker_error *error) {
     /* Where memory is the host's, small slabs let it grow with the context. */
     const uint64_t slab_bytes = MIN(owner->info.kind == DEVICE_DISCRETE_GPU ? 1000000000 : 64 << 20,
                                     owner->info.largest_buffer);
-    *self = (item_pool){owner, item_bytes, item_bytes ? count : 0};
-    if (self->count == 0)
+    if (self->item_bytes == 0 || count == 0)
         return STOKER_OK;
-    self->slab_items = (int)CLAMP(slab_bytes / item_bytes, 1, (uint64_t)count);
+    self->owner = owner;
+    self->count = count;
+    self->slab_items = (int)CLAMP(slab_bytes / self->item_bytes, 1, (uint64_t)count);
     self->slabs = calloc((size_t)DIV_UP(count, self->slab_items), sizeof *self->slabs);
-    self->starts = calloc((size_t)count, sizeof *self->starts);
-    return self->slabs && self->starts ? STOKER_OK : FAIL_MEMORY(error);
+    self->places = calloc((size_t)count, sizeof *self->places);
+    return self->slabs && self->places ? STOKER_OK : FAIL_MEMORY(error);
 }
 
 void item_pool_free(item_pool *self) {
     for (int i = 0; self->slabs && i < DIV_UP(self->count, self->slab_items); i++)
         gpu_buffer_free(self->owner, &self->slabs[i]);
     free(self->slabs);
-    free(self->starts);
+    free(self->places);
+    free(self->part_bytes.items);
     *self = (item_pool){0};
 }
 
 stoker_status item_pool_commit(item_pool *self, int item, command_list *pending,
                                stoker_error *error) {
-    if (self->starts[item])
+    if (self->places[item].slab)
         return STOKER_OK;
     gpu_buffer *slab = &self->slabs[item / self->slab_items];
     const int first = item - item % self->slab_items,
@@ -35,8 +41,31 @@ stoker_status item_pool_commit(item_pool *self, int item, command_list *pending,
                           error));
     command_copy(pending, NULL, 0, slab, 0, slab->size);
     for (int i = 0; i < count; i++)
-        self->starts[first + i] = slab->start + (uint64_t)i * self->item_bytes;
+        self->places[first + i] = (struct page_place){slab->start, (uint32_t)i, (uint32_t)count};
     return STOKER_OK;
+}
+
+/* Item `index` of the `count` in a buffer. */
+typedef struct item_side {
+    const gpu_buffer *buffer;
+    uint64_t index, count;
+} item_side;
+
+static item_side side_of(const item_pool *self, int item) {
+    return (item_side){&self->slabs[item / self->slab_items], self->places[item].index,
+                       self->places[item].count};
+}
+
+static void copy_parts(const item_pool *self, item_side from, item_side to, command_list *pending) {
+    uint64_t before = 0;
+    for (size_t i = 0; i < self->part_bytes.count; before += self->part_bytes.items[i++]) {
+        const uint64_t size = self->part_bytes.items[i];
+        command_add(pending, &(command){.source = from.buffer->handle,
+                                        .target = to.buffer->handle,
+                                        .range = {from.count * before + from.index * size,
+                                                  to.count * before + to.index * size, size},
+                                        .overlaps = i > 0});
+    }
 }
 
 stoker_status item_pool_copy(item_pool *self, int from, int to, command_list *pending,
@@ -45,19 +74,12 @@ stoker_status item_pool_copy(item_pool *self, int from, int to, command_list *pe
         return STOKER_OK;
     TRY(item_pool_commit(self, from, pending, error));
     TRY(item_pool_commit(self, to, pending, error));
-    const gpu_buffer *source = &self->slabs[from / self->slab_items],
-                     *target = &self->slabs[to / self->slab_items];
-    command_copy(pending, source, self->starts[from] - source->start, target,
-                 self->starts[to] - target->start, self->item_bytes);
+    copy_parts(self, side_of(self, from), side_of(self, to), pending);
     return STOKER_OK;
 }
 
 void item_pool_transfer(const item_pool *self, int item, const gpu_buffer *host, bool to_host,
                         command_list *pending) {
-    const gpu_buffer *slab = &self->slabs[item / self->slab_items];
-    const uint64_t offset = self->starts[item] - slab->start;
-    if (to_host)
-        command_copy(pending, slab, offset, host, 0, self->item_bytes);
-    else
-        command_copy(pending, host, 0, slab, offset, self->item_bytes);
+    const item_side own = side_of(self, item), other = {host, 0, 1};
+    copy_parts(self, to_host ? own : other, to_host ? other : own, pending);
 }

@@ -1,16 +1,23 @@
 #include "backend/vulkan/runner.h"
 
 #include "backend/vulkan/profile.h"
+#include "base/thread.h"
 #include "graph/cut.h"
 
 #include <stdlib.h>
 
 enum { LEAST_DEPTH = 256 };
 
-static stoker_status create_pool(gpu_runner *self, item_pool *pool, uint64_t item_bytes, int count,
-                                 stoker_error *error) {
+static stoker_status create_pool(gpu_runner *self, slot_kind kind, int count, stoker_error *error) {
     const gpu *hardware = &self->session->hardware;
-    TRY(item_pool_create(pool, hardware, item_bytes, count, error));
+    item_pool *pool = gpu_runner_pool(self, kind);
+    const graph *model = self->model;
+    if (kind == SLOT_STATE && self->memory.state)
+        TRY(item_pool_add_part(pool, self->memory.state, error));
+    for (size_t i = 0; kind != SLOT_STATE && i < model->caches.count; i++)
+        if ((model->caches.items[i].window ? POOL_WINDOW : POOL_FULL) == (page_pool)kind)
+            TRY(item_pool_add_part(pool, cache_bytes(&model->caches.items[i]), error));
+    TRY(item_pool_create(pool, hardware, count, error));
     /* Others could take a card's memory meanwhile, and nobody else gains by its being free. */
     for (int i = 0; hardware->info.kind == DEVICE_DISCRETE_GPU && i < pool->count; i++)
         TRY(item_pool_commit(pool, i, &self->pending, error));
@@ -36,9 +43,8 @@ stoker_status gpu_runner_open(gpu_runner *self, gpu_session *session, const grap
         TRY(gpu_buffer_create(hardware, sizeof(float) * limits->rows * model->relay_width,
                               MEMORY_HOST, &self->relay, error));
     for (page_pool pool = 0; pool < POOL_COUNT; pool++)
-        TRY(create_pool(self, &self->pages[pool], self->memory.page[pool], limits->pages[pool],
-                        error));
-    TRY(create_pool(self, &self->states, self->memory.state, limits->states, error));
+        TRY(create_pool(self, (slot_kind)pool, limits->pages[pool], error));
+    TRY(create_pool(self, SLOT_STATE, limits->states, error));
     return gpu_weights_upload(&self->weights, &session->queue, session->pool, observer, error);
 }
 
@@ -68,6 +74,7 @@ void gpu_runner_close(gpu_runner *self) {
         gpu_buffer_free(hardware, &self->scratch[kind]);
     gpu_buffer_free(hardware, &self->inputs);
     gpu_buffer_free(hardware, &self->results);
+    gpu_buffer_free(hardware, &self->transfer);
     gpu_buffer_free(hardware, &self->relay);
     free((void *)self->steps);
     for (page_pool pool = 0; pool < POOL_COUNT; pool++)
@@ -150,20 +157,20 @@ static stoker_status write_sequence(gpu_runner *self, const step_sequence *seque
     const int page_count = DIV_UP(sequence->position + sequence->row_count, PAGE_TOKENS);
     for (page_pool pool = 0; pool < POOL_COUNT; pool++) {
         item_pool *pages = &self->pages[pool];
-        address *table =
-            (address *)(self->inputs.mapped + at->tables[pool]) + slot * (size_t)at->table_stride;
+        struct page_place *table = (struct page_place *)(self->inputs.mapped + at->tables[pool]) +
+                                   slot * (size_t)at->table_stride;
         for (int i = 0; pages->count && i < page_count; i++) {
             const int page = sequence->pages[pool][i];
             if (page < 0)
                 continue;
             TRY(item_pool_commit(pages, page, &self->pending, error));
-            table[i] = pages->starts[page];
+            table[i] = pages->places[page];
         }
     }
     if (self->states.count)
         TRY(item_pool_commit(&self->states, sequence->state, &self->pending, error));
     ((struct sequence_info *)(self->inputs.mapped + at->sequences))[slot] = (struct sequence_info){
-        self->states.count ? self->states.starts[sequence->state] : 0,
+        self->states.count ? item_pool_start(&self->states, sequence->state) : 0,
         (uint32_t)sequence->first_row, (uint32_t)sequence->row_count, (uint32_t)sequence->position};
     return STOKER_OK;
 }
@@ -196,7 +203,9 @@ stoker_status gpu_runner_run(gpu_runner *self, const step *rows, step_result *re
     if (self->pending.commands.count || self->pending.failed)
         TRY(command_queue_run(queue, &self->pending, error));
     TRY(command_queue_submit(queue, &kept->work, error));
-    TRY(command_queue_finish(queue, kept->work.seconds, error));
+    const double submitted = clock_seconds();
+    TRY(command_queue_finish(queue, kept->seconds, error));
+    kept->seconds = clock_seconds() - submitted;
     if (relayed)
         relay_unpack(self->model, rows, OP_SEND, relayed);
     *result = shape.top_k ? (step_result){.top = (token_logit *)self->results.mapped}

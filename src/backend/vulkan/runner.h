@@ -18,6 +18,7 @@ typedef struct kept_step {
     step_shape shape;
     recording work;
     uint64_t last_use;
+    double seconds; /* that its last run took */
 } kept_step;
 
 enum { KEPT_STEPS = 32 };
@@ -31,6 +32,7 @@ typedef struct gpu_runner {
     gpu_weights weights;
     memory_plan memory;
     gpu_buffer scratch[SCRATCH_COUNT], inputs, results, relay;
+    gpu_buffer transfer; /* for one slot on its way to or from the host, once one has gone */
     item_pool pages[POOL_COUNT], states;
     command_list pending; /* to run before the next step */
     kept_step **steps;    /* [KEPT_STEPS] for each node at which a step has started */
@@ -49,3 +51,7 @@ void gpu_runner_choose(gpu_runner *self, const kernel_choice *choice);
 void gpu_runner_foresee(gpu_runner *self, const step *rows);
 stoker_status gpu_runner_run(gpu_runner *self, const step *rows, step_result *result,
                              stoker_error *error);
+
+static inline item_pool *gpu_runner_pool(gpu_runner *self, slot_kind kind) {
+    return kind == SLOT_STATE ? &self->states : &self->pages[kind];
+}

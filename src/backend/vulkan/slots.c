@@ -45,10 +45,6 @@ static void reorder_values(const gpu_runner *self, slot_kind kind, uint8_t *page
     }
 }
 
-static item_pool *pool_of(gpu_runner *self, slot_kind kind) {
-    return kind == SLOT_STATE ? &self->states : &self->pages[kind];
-}
-
 static stoker_status prepare_transfer(gpu_runner *self, slot_kind kind, int slot,
                                       stoker_error *error) {
     const memory_plan *sizes = &self->memory;
@@ -57,15 +53,15 @@ static stoker_status prepare_transfer(gpu_runner *self, slot_kind kind, int slot
     if (!self->transfer.handle)
         TRY(gpu_buffer_create(&self->session->hardware, largest, MEMORY_HOST, &self->transfer,
                               error));
-    return item_pool_commit(pool_of(self, kind), slot, &self->pending, error);
+    return item_pool_commit(gpu_runner_pool(self, kind), slot, &self->pending, error);
 }
 
 stoker_status slot_save(gpu_runner *self, slot_kind kind, int slot, void *bytes,
                         stoker_error *error) {
     TRY(prepare_transfer(self, kind, slot, error));
-    item_pool_transfer(pool_of(self, kind), slot, &self->transfer, true, &self->pending);
+    item_pool_transfer(gpu_runner_pool(self, kind), slot, &self->transfer, true, &self->pending);
     TRY(command_queue_run(&self->session->queue, &self->pending, error));
-    memcpy(bytes, self->transfer.mapped, pool_of(self, kind)->item_bytes);
+    memcpy(bytes, self->transfer.mapped, gpu_runner_pool(self, kind)->item_bytes);
     reorder_values(self, kind, bytes, true);
     return STOKER_OK;
 }
@@ -73,9 +69,9 @@ stoker_status slot_save(gpu_runner *self, slot_kind kind, int slot, void *bytes,
 stoker_status slot_restore(gpu_runner *self, slot_kind kind, int slot, const void *bytes,
                            stoker_error *error) {
     TRY(prepare_transfer(self, kind, slot, error));
-    memcpy(self->transfer.mapped, bytes, pool_of(self, kind)->item_bytes);
+    memcpy(self->transfer.mapped, bytes, gpu_runner_pool(self, kind)->item_bytes);
     reorder_values(self, kind, self->transfer.mapped, false);
-    item_pool_transfer(pool_of(self, kind), slot, &self->transfer, false, &self->pending);
+    item_pool_transfer(gpu_runner_pool(self, kind), slot, &self->transfer, false, &self->pending);
     return command_queue_run(&self->session->queue, &self->pending, error);
 }
 

@@ -1,4 +1,5 @@
 /* The Vulkan back end's entry points. */
+#include "backend/vulkan/slots.h"
 #include "backend/vulkan/tuning.h"
 #include "base/file.h"
 
@@ -25,6 +26,10 @@ static void describe_features(const gpu_info *info, buffer *out) {
                                  : "f16 matrices",
                           shape->m, shape->n, shape->k, i + 1 == lists[list]->count ? ", " : "");
         }
+    if (info->half_shapes.count + info->int8_shapes.count == 0)
+        buffer_append_string(out, info->hides_matrices
+                                      ? "no matrices (this build lacks their shaders), "
+                                      : "no matrices, ");
     buffer_append_string(out, info->has_dot ? "integer dot products, plain" : "plain");
 }
 
@@ -116,7 +121,8 @@ static stoker_status check_memory(const memory_plan *memory, const gpu_info *inf
         largest = MAX(largest, memory->scratch[kind]);
     }
     memcpy(footprint->page, memory->page, sizeof footprint->page);
-    footprint->state = memory->state;
+    footprint->state = footprint->saved[SLOT_STATE] = memory->state;
+    memcpy(footprint->saved, memory->page, sizeof memory->page);
     const uint64_t item =
         MAX(MAX(memory->page[POOL_FULL], memory->page[POOL_WINDOW]), memory->state);
     if (MAX(largest, item) > limit)
@@ -235,6 +241,24 @@ static stoker_status vulkan_copy_state(runner *self, int from, int to, stoker_er
     return item_pool_copy(&loaded->states, from, to, &loaded->pending, error);
 }
 
+static stoker_status vulkan_save(runner *self, slot_kind kind, int slot, void *bytes,
+                                 stoker_error *error) {
+    return slot_save(&((vulkan_runner *)self)->loaded, kind, slot, bytes, error);
+}
+
+static stoker_status vulkan_restore(runner *self, slot_kind kind, int slot, const void *bytes,
+                                    stoker_error *error) {
+    return slot_restore(&((vulkan_runner *)self)->loaded, kind, slot, bytes, error);
+}
+
+static void vulkan_unpack_cache(runner *self, int cache, const void *page, float *plain) {
+    saved_cache_unpack(((vulkan_runner *)self)->loaded.model, cache, page, plain);
+}
+
+static void vulkan_pack_cache(runner *self, int cache, const float *plain, void *page) {
+    saved_cache_pack(((vulkan_runner *)self)->loaded.model, cache, plain, page);
+}
+
 const backend vulkan_backend = {
     .name = "vulkan",
     .runs_stages = true,
@@ -244,5 +268,9 @@ const backend vulkan_backend = {
     .run = vulkan_run,
     .copy_page = vulkan_copy_page,
     .copy_state = vulkan_copy_state,
+    .save = vulkan_save,
+    .restore = vulkan_restore,
+    .unpack_cache = vulkan_unpack_cache,
+    .pack_cache = vulkan_pack_cache,
     .free = vulkan_free,
 };

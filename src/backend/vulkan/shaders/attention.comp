@@ -39,8 +39,9 @@ shared uint positions[QUERIES], starts[QUERIES]; // here, or compilers keep them
 
 sequence_info info;
 uint sequence, split, kv_head, first_query, query_count;
-uint block_number;
-uvec2 block_pages; // lane i has the address of this head in the block's page i
+// The blocks whose keys and values are being fetched. Lane i has this head's address in their page i.
+uint key_block, value_block;
+uvec2 key_block_pages, value_block_pages;
 address key_pages[KEY_TILES * LANE_ROWS];
 uvec4 held[SLOTS * TILES * LANE_ROWS * CHUNK_VECTORS];
 SumTile sums[TOKEN_TILES * TILES]; // for each tile of queries: scores, then sums of values
@@ -58,10 +59,10 @@ uint first_visible(uint position) {
 }
 
 // Pages that no query sees may be gone, so a neighbour stands in for them.
-uvec2 fetch_pages(uint block) {
+page_place fetch_pages(uint block) {
     const uint page = clamp(block * (BLOCK / PAGE_POSITIONS) + LANE, first_visible(position_of(0)) / PAGE_POSITIONS,
                             position_of(query_count - 1) / PAGE_POSITIONS);
-    return unpackUint2x32(head_in_page(sequence, page, kv_head));
+    return find_page(sequence, page);
 }
 
 address page_of(uvec2 pages, uint key) {
@@ -78,10 +79,12 @@ uint needed_key(uint key, uint block) {
     return SHALLOW ? min(key, position_of(query_count - 1) - block * BLOCK) : key;
 }
 
-void find_key_pages(uvec2 pages, uint block) {
+void enter_block(page_place pages, uint block) {
+    key_block = block;
+    key_block_pages = unpackUint2x32(head_in_page(pages, kv_head));
     UNROLL(i, KEY_TILES * LANE_ROWS) {
         const uint key = needed_key(own_key(i), block);
-        key_pages[i] = page_of(pages, key) + 16 * cache_vector(key % PAGE_POSITIONS, SHARE, KEY_PADDED);
+        key_pages[i] = page_of(key_block_pages, key) + 16 * cache_vector(key % PAGE_POSITIONS, SHARE, KEY_PADDED);
     }
 }
 
@@ -95,8 +98,8 @@ void fetch_chunk(bool values, uint chunk, uint slot) {
             CacheVectors(key_pages[i]).at[(chunk * CHUNK_VECTORS + v) * SHARES * 8];
         return;
     }
-    const uint first_key = needed_key(chunk * CHUNK, block_number) / CHUNK * CHUNK;
-    const address page = page_of(block_pages, first_key / PAGE_POSITIONS * PAGE_POSITIONS) + VALUES_START;
+    const uint first_key = needed_key(chunk * CHUNK, value_block) / CHUNK * CHUNK;
+    const address page = page_of(value_block_pages, first_key / PAGE_POSITIONS * PAGE_POSITIONS) + VALUES_START;
     UNROLL(i, VALUE_TILES * LANE_ROWS) {
         const uint channel = min(gl_SubgroupID * VALUE_TILES * TILE_N + lane_row(i), VALUE_PADDED - 1);
         CacheVectors row = CacheVectors(page + 16 * cache_vector(channel, SHARE, PAGE_POSITIONS));
@@ -299,7 +302,7 @@ void main() {
     info = Sequences(args.sequences).at[sequence];
     // Each of the loads that follow may come from memory, so the unrelated ones start now.
     uint warmed = Words(args.parameters).at[min(THREAD * 8, SINKS)] ^
-                  Words(args.pages).at[2 * (sequence * args.table_stride + min(LANE % 2 * 4, args.table_stride - 1))];
+                  Words(args.pages).at[4 * (sequence * args.table_stride + min(LANE % 4, args.table_stride - 1))];
     first_query = (gl_NumWorkGroups.y - 1 - gl_WorkGroupID.y) * QUERIES; // the longest work first
     const float sink = sink_of(kv_head * HEAD_GROUP + (first_query + THREAD) % HEAD_GROUP);
     find_cells();
@@ -311,7 +314,7 @@ void main() {
     const uint block_count = position_of(query_count - 1) / BLOCK + 1 - oldest;
     const uint first_block = oldest + block_count * split / args.splits;
     const uint end_block = oldest + block_count * (split + 1) / args.splits;
-    uvec2 next_pages = fetch_pages(first_block);
+    const page_place first_pages = fetch_pages(first_block);
 
     // A lone row's key and value are needed only by the last split, which writes them itself.
     const bool appends = APPENDS && split == args.splits - 1;
@@ -336,16 +339,16 @@ void main() {
                        gl_SemanticsAcquireRelease | gl_SemanticsMakeAvailable | gl_SemanticsMakeVisible);
     else
         barrier();
-    find_key_pages(next_pages, first_block);
+    enter_block(first_pages, first_block);
     start_fetching(false);
 
     bool settled = THREAD >= query_count;
     total = 0;
     UNROLL(i, TOKEN_TILES * TILES) sums[i] = SumTile(0);
     [[dont_unroll]] for (uint block = first_block; block < end_block; block++) {
-        block_number = block;
-        block_pages = next_pages;
-        next_pages = fetch_pages(block + 1);
+        value_block = key_block;
+        value_block_pages = key_block_pages;
+        const page_place next_pages = fetch_pages(block + 1);
         EACH_CELL(query, cell, t) {
             const float start = -references[query];
             UNROLL(tile, KEY_TILES) sums[t * TILES + tile][cell] = start;
@@ -361,7 +364,7 @@ void main() {
         if (unsettled_block == block)
             move_references(settled);
         stage_weights();
-        find_key_pages(next_pages, block + 1);
+        enter_block(next_pages, block + 1);
         if (block + 1 < end_block)
             start_fetching(false);
         barrier();

@@ -16,15 +16,19 @@ const float LOG2_E = 1.44269504;
 
 layout(buffer_reference, std430, buffer_reference_align = 8) nonprivate buffer CachePairs { uvec2 at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 2) nonprivate buffer CacheShorts { uint16_t at[]; };
-SOURCE(Addresses, address, 8);
+SOURCE(Pages, page_place, 16);
 
 // The vector that holds columns 8 * vector onwards of a row.
 uint cache_vector(uint row, uint vector, uint columns) {
     return (row / 8 * (columns / 8) + vector) * 8 + row % 8;
 }
 
-address head_in_page(uint sequence, uint page, uint head) {
-    return Addresses(args.pages).at[sequence * args.table_stride + page] + args.cache_offset + head * HEAD_BYTES;
+page_place find_page(uint sequence, uint page) {
+    return Pages(args.pages).at[sequence * args.table_stride + page];
+}
+
+address head_in_page(page_place page, uint head) {
+    return page.slab + (page.count * args.cache_offset + (page.index * KV_HEADS + head) * HEAD_BYTES);
 }
 
 float sink_of(uint head) {
@@ -118,7 +122,7 @@ Head open_key(uint row, uint head, uint position) {
 }
 
 void append_key(uint sequence, uint row, uint head, uint position) {
-    CachePairs keys = CachePairs(head_in_page(sequence, position / PAGE_POSITIONS, head));
+    CachePairs keys = CachePairs(head_in_page(find_page(sequence, position / PAGE_POSITIONS), head));
     const Head key = open_key(row, head, position);
     EACH_QUAD(quad, KEY_PADDED)
         keys.at[cache_vector(position % PAGE_POSITIONS, quad / 2, KEY_PADDED) * 2 + quad % 2] =
@@ -126,7 +130,7 @@ void append_key(uint sequence, uint row, uint head, uint position) {
 }
 
 void append_value(uint sequence, uint row, uint head, uint position) {
-    CacheShorts values = CacheShorts(head_in_page(sequence, position / PAGE_POSITIONS, head) + VALUES_START);
+    CacheShorts values = CacheShorts(head_in_page(find_page(sequence, position / PAGE_POSITIONS), head) + VALUES_START);
     const Head value = LATENT ? open_key(row, head, position)
                               : open_head(float_address(args.v, row * args.v_stride + head * VALUE_SIZE),
                                           VALUE_SIZE, V_NORM, V_WEIGHTS, args.v_epsilon, position, false);

@@ -36,7 +36,7 @@ typedef uint64_t address;
 /* What a group's code holds. It multiplies the scale and offset in its block's header. */
 #define SCALES_NONE 0
 #define SCALES_SIGNED 1   /* a byte for the group, or for each half */
-#define SCALES_OFFSET 2   /* a byte for the scale and one for the offset */
+#define SCALES_OFFSET 2   /* six bits of scale and two of offset; the header has four more */
 #define SCALES_NIBBLES 3  /* a scale and an offset for each half */
 #define SCALES_ODD 4      /* a nibble n for each half, which stands for 2n + 1 */
 #define SCALES_EXPONENT 5 /* a power of two, with no header */
@@ -64,11 +64,18 @@ typedef uint64_t address;
 
 #define MAP_GATE 0
 #define MAP_COMBINE 1
-#define MAP_SUM_EXPERTS 2
+#define MAP_SELECT 2
+#define MAP_SUM_EXPERTS 3
 
 struct sequence_info {
     address state;
     uint32_t first_row, row_count, position, unused;
+};
+
+/* A slab holds `count` pages of the first cache, then as many of the next, and so on. */
+struct page_place {
+    address slab;
+    uint32_t index, count;
 };
 
 struct expert_choice {

@@ -21,7 +21,7 @@ void main() {
         for (uint i = token * args.used; i < (token + 1) * args.used; i++)
             result += Choices(args.choices).at[i].weight * Floats(args.a).at[i * args.a_stride + column];
     } else {
-        const uint row = args.row_numbers != 0 ? Words(args.row_numbers).at[token] : token;
+        const uint row = MODE == MAP_SELECT ? Words(args.row_numbers).at[token] : token;
         result = Floats(args.a).at[row * args.a_stride + run * args.a_run_stride + offset] * args.a_scale + b * args.b_scale;
         if (args.limit > 0)
             result = args.limit * safe_tanh(result / args.limit);

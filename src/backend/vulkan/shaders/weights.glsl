@@ -10,14 +10,14 @@ const uint BYTE_START = SHORT_START + (CODE_BYTES & 2) * SLOTS;
 
 const bool FLOAT_WEIGHTS = DECODER >= DECODER_F8;
 const bool SIGNED_CODES = DECODER >= DECODER_BYTES;
-const bool HAS_OFFSET = HEADER_BYTES == 4;
+const bool HAS_OFFSET = HEADER_BYTES >= 4;
 const uint EACH_BYTE = 0x01010101;
 
 // Drivers drop the members that a format does not use.
 struct Group {
     uvec4 wide[8];
-    uvec2 pair;
-    uint word, header, code;
+    uvec2 pair, header;
+    uint word, code_short, code_bytes, slot;
 };
 
 shared uint levels[16];
@@ -41,15 +41,19 @@ Group fetch_group(address tile, uint row, uint index) {
     UNROLL(i, 8) if (i < WIDE_PLANES) group.wide[i] = Vectors(tile + i * 16 * SLOTS).at[slot];
     group.pair = PAIR_PLANE ? WordPairs(tile + PAIR_START).at[slot] : uvec2(0);
     group.word = WORD_PLANE ? Words(tile + WORD_START).at[slot] : 0;
-    group.header = HEADER_BYTES == 4   ? Words(tile + HEADER_START).at[block]
-                   : HEADER_BYTES == 2 ? uint(Shorts(tile + HEADER_START).at[block])
-                                       : 0;
-    group.code = CODE_BYTES >= 2 ? uint(Shorts(tile + SHORT_START).at[slot]) : 0;
-    if (CODE_BYTES % 2 == 1) {
-        const uint bytes = uint(Shorts(tile + BYTE_START).at[slot / 2]);
-        group.code |= (bytes >> row % 2 * 8 & 0xff) << (CODE_BYTES & 2) * 8;
-    }
+    group.header = HEADER_BYTES == 8   ? WordPairs(tile + HEADER_START).at[block]
+                   : HEADER_BYTES == 4 ? uvec2(Words(tile + HEADER_START).at[block], 0)
+                   : HEADER_BYTES == 2 ? uvec2(uint(Shorts(tile + HEADER_START).at[block]), 0)
+                                       : uvec2(0);
+    group.code_short = CODE_BYTES >= 2 ? uint(Shorts(tile + SHORT_START).at[slot]) : 0;
+    group.code_bytes = CODE_BYTES % 2 == 1 ? uint(Shorts(tile + BYTE_START).at[slot / 2]) : 0;
+    group.slot = slot;
     return group;
+}
+
+// Apart from fetching, which must not wait for what it reads.
+uint group_code(Group group) {
+    return group.code_short | (group.code_bytes >> group.slot % 2 * 8 & 0xff) << (CODE_BYTES & 2) * 8;
 }
 
 uint field(uint bits, uint first, uint count) {
@@ -68,7 +72,7 @@ uint fp8_to_halves(uint bytes) {
 // The scales of the group's two halves, then their offsets:
 // weight = scale * (code - ZERO) - offset.
 vec4 group_scales(Group group) {
-    const uint code = group.code;
+    const uint code = group_code(group);
     vec4 factors = vec4(1);
     if (FLOAT_WEIGHTS)
         return vec4(1, 1, 0, 0);
@@ -79,7 +83,7 @@ vec4 group_scales(Group group) {
     if (SCALES == SCALES_SIGNED)
         factors.xy = vec2(signed_byte(code, 0), signed_byte(code, HALF_GROUPS ? 1 : 0));
     else if (SCALES == SCALES_OFFSET)
-        factors = vec2(code & 0xff, code >> 8).xxyy;
+        factors = vec2(code & 63, code >> 6 | field(group.header.y, group.slot / TILE_ROWS % 8 * 4, 4) << 2).xxyy;
     else if (SCALES == SCALES_NIBBLES)
         factors = vec4(uvec4(code) >> uvec4(0, 8, 4, 12) & 15);
     else if (SCALES == SCALES_ODD)
@@ -91,7 +95,7 @@ vec4 group_scales(Group group) {
     const float unit = DECODER == DECODER_IQ3_XXS                      ? 0.25
                        : SCALES >= SCALES_ODD && DECODER != DECODER_IQ3_S ? 0.125
                                                                           : 1;
-    const vec2 header = unpackHalf2x16(group.header);
+    const vec2 header = unpackHalf2x16(group.header.x);
     return vec4(header.x * unit * factors.xy, HAS_OFFSET ? header.y * factors.zw : vec2(0));
 }
 
@@ -112,7 +116,7 @@ uint grid_half(uint entry, uint index) {
 }
 
 uint grid_codes(Group group, uint index) {
-    const uint eighth = index / 2, code = group.code;
+    const uint eighth = index / 2, code = group_code(group);
     if (DECODER == DECODER_IQ2_XXS)
         return apply_signs(grid_half(field(group.pair.x, 8 * eighth, 8), index),
                            even_signs(group.pair.y, 7 * eighth), index);
