@@ -57,7 +57,7 @@ int pace_chunk(const pace *self, int position, int wanted, double allowance) {
     int end = position / LEAST_CHUNK * LEAST_CHUNK + LEAST_CHUNK;
     while (pace_work(self, position, end + LEAST_CHUNK - position) <= allowance)
         end += LEAST_CHUNK;
-    if (end - position > PAGE_TOKENS)
+    if (end - position > 4 * PAGE_TOKENS)
         end = end / PAGE_TOKENS * PAGE_TOKENS;
     /* A few rows left over would cost a whole pass over the weights. */
     return position + wanted - end < LEAST_CHUNK / 2 ? wanted : end - position;
