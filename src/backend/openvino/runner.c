@@ -262,6 +262,8 @@ static stoker_status warm_up(openvino_runner *self, stoker_error *error) {
     if (!relay)
         return FAIL_MEMORY(error);
     TRY(run(self, &(step){&zero, 1, 1, &sequence, 1, .relay = relay}, &result, error));
+    report(&self->observer, STOKER_LOG_DEBUG, "profile: the first run took %.1f s",
+           self->step_seconds);
     lane_release(&self->lanes[0]);
     self->step_seconds = self->device_seconds = 0;
     return STOKER_OK;
