@@ -93,3 +93,11 @@ def test_gpu_plugin_takes_q6_k_beside_q8_0(build, tmp_path, pretend_gpu):
     assert kernels["FullyConnected u8"] >= 2
     assert kernels["FullyConnected i8"] >= 3
     assert kernels["scaled_dot_product_attention"] == 1
+
+
+@pytest.mark.slow
+def test_auto_passes_over_a_gpu_with_wrong_results(stoker, tiny_gguf, pretend_gpu):
+    command = [stoker, "run", "-m", tiny_gguf("llama"), "-p", "Hi", "-n", "2", "-t", "1"]
+    log = subprocess.run(command, capture_output=True, check=True, env=pretend_gpu).stderr.decode()
+    assert "openvino:gpu.0 was passed over" in log
+    assert "device: openvino" not in log
