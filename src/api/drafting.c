@@ -64,7 +64,8 @@ static stoker_status plan_block(drafting *self, const model_file *file, plan_req
     if (plan->target.context)
         return FAIL(error, STOKER_UNSUPPORTED, "the model is on several devices");
     if (plan->target.kind == DEVICE_NPU)
-        return FAIL(error, STOKER_UNSUPPORTED, "an NPU runs drafts one by one, which gains nothing");
+        return FAIL(error, STOKER_UNSUPPORTED,
+                    "an NPU runs drafts one by one, which gains nothing");
     TRY(family_build_predicting(file, MAX(request.options->context, 0), &self->sending_model,
                                 &self->network, error));
     self->predictor = (predictor_setup){plan->target, self->network};

@@ -139,7 +139,7 @@ static stoker_status run_turn(race *self, const backend *owner, runner *loaded, 
 static bool rows_agree(const race *self, int first, int count) {
     const size_t width = (size_t)self->front->vocabulary;
     int agreeing = 0;
-    for (size_t row = (size_t)first; row < (size_t)(first + count); row++) {
+    for (size_t row = (size_t)first; row < (size_t)first + (size_t)count; row++) {
         double errors = 0, squares = 0;
         for (size_t i = row * width; i < (row + 1) * width; i++) {
             errors += pow(self->found[i] - self->expected[i], 2);

@@ -12,9 +12,7 @@
 enum {
     MAX_LAYERS = 1024,
     MAX_HEADS = 1024,
-    MAX_HEAD_SIZE = 4096,
     MAX_EXPERTS = 4096,
-    MAX_TAPS = 16,
     MAX_WIDTH = 1 << 20,
     MAX_VOCABULARY = 1 << 24,
     MAX_CONTEXT = 1 << 30,

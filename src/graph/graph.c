@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 /* Above any real model, and low enough that a product with a row count fits an int. */
-enum { MAX_WIDTH = 1 << 21, MAX_HEAD_SIZE = 1024, MAX_TAPS = 16, MAX_EXPERTS = 4096 };
+enum { MAX_WIDTH = 1 << 21, MAX_EXPERTS = 4096 };
 
 graph *graph_create(void) {
     return calloc(1, sizeof(graph));

@@ -9,6 +9,9 @@
 #include "base/error.h"
 #include "format/tensor.h"
 
+/* The builder refuses more, so back ends may size arrays by these. */
+enum { MAX_HEAD_SIZE = 1024, MAX_TAPS = 16 };
+
 /* Columns `offset` up to `offset + width` of a node's result. A zeroed value is absent. */
 typedef struct value {
     int node;
@@ -296,4 +299,3 @@ enum { MAX_NODE_INPUTS = 5, MAX_NODE_MATRICES = MAX_PROJECT_PARTS };
 /* Both list what is present, and return how many. */
 int node_inputs(const node *self, const value *inputs[MAX_NODE_INPUTS]);
 int node_matrices(const node *self, const matrix *matrices[MAX_NODE_MATRICES]);
-const char *op_name(op_kind kind);

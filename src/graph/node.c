@@ -73,16 +73,3 @@ uint64_t graph_weight_bytes(const graph *self) {
     }
     return bytes;
 }
-
-const char *op_name(op_kind kind) {
-    static const char *const names[] = {
-        [OP_EMBED] = "embed",         [OP_NORM] = "norm",
-        [OP_PROJECT] = "project",     [OP_HEAD_PROJECT] = "head_project",
-        [OP_ATTENTION] = "attention", [OP_EXPERTS] = "experts",
-        [OP_GATE] = "gate",           [OP_COMBINE] = "combine",
-        [OP_CONVOLVE] = "convolve",   [OP_DELTA] = "delta",
-        [OP_RECEIVE] = "receive",     [OP_SEND] = "send",
-        [OP_SELECT] = "select",
-    };
-    return names[kind];
-}

@@ -9,7 +9,6 @@
 #include "graph/graph.h"
 
 enum {
-    MAX_HEAD_SIZE = 1024,
     /* Attention is computed for each such run of positions apart, and the runs are then merged. */
     SEGMENT_PAGES = 16,
 };

@@ -39,7 +39,7 @@ endif
 
 # The kernels unroll by hand, so -O3 would only slow the build; and they read the same bytes as
 # several kinds of vector.
-kernel_flags = ['-O2', '-fno-strict-aliasing'] + cc.get_supported_arguments('-fvect-cost-model=dynamic')
+kernel_flags = ['-O2', '-ftree-vectorize', '-fno-strict-aliasing']
 
 # These two checks multiply the time to compile the unrolled kernels. The plain level, which has the
 # same source, keeps the second.

@@ -2,7 +2,7 @@
 #include "backend/cpu/runner.h"
 #include "graph/formulas.h"
 
-enum { STRIP_COLUMNS = 512, MAX_TAPS = 16, CHUNK_TOKENS = 32 };
+enum { STRIP_COLUMNS = 512, CHUNK_TOKENS = 32 };
 
 /* A sequence's part of its state, zeroed if the sequence starts here. */
 static float *state_of(const cpu_runner *self, const step_sequence *sequence, size_t offset,

@@ -77,7 +77,7 @@ INLINE partial_result *partial_at(const page_work *work, int index) {
 /* Leaves the scores without the query's own scale. */
 INLINE void score(page_work *work, int queries, int bits) {
     ROLLED_FOR (int first = 0; first < PAGE_VECTORS; first += PATCH_VECTORS) {
-        vint sums[PATCH_QUERIES][PATCH_VECTORS];
+        vint sums[PATCH_QUERIES][PATCH_VECTORS] = {0};
         UNROLLED_FOR (int t = 0; t < queries; t++)
             UNROLLED_FOR (int r = 0; r < PATCH_VECTORS; r++)
                 sums[t][r] = splat_int(bits == 8 ? query_at(work, t)->start : 0);

@@ -4,23 +4,31 @@
 
 #include <math.h>
 
-static void rotate(const rope *form, const float *turns, float *head) {
-    const float *restrict cosines = turns, *restrict sines = turns + form->pairs;
-    const size_t pairs = (size_t)form->pairs;
-    float *restrict first = head + form->offset;
-    if (form->adjacent) {
-        for (size_t i = 0; i < pairs; i++) {
-            const float a = first[2 * i], b = first[2 * i + 1];
-            first[2 * i] = a * cosines[i] - b * sines[i];
-            first[2 * i + 1] = b * cosines[i] + a * sines[i];
-        }
-        return;
-    }
+static void turn_halves(const float *restrict cosines, const float *restrict sines, size_t pairs,
+                        float *restrict first, float *restrict second) {
     for (size_t i = 0; i < pairs; i++) {
-        const float a = first[i], b = first[pairs + i];
+        const float a = first[i], b = second[i];
         first[i] = a * cosines[i] - b * sines[i];
-        first[pairs + i] = b * cosines[i] + a * sines[i];
+        second[i] = b * cosines[i] + a * sines[i];
     }
+}
+
+static void turn_neighbours(const float *restrict cosines, const float *restrict sines,
+                            size_t pairs, float *restrict x) {
+    for (size_t i = 0; i < pairs; i++) {
+        const float a = x[2 * i], b = x[2 * i + 1];
+        x[2 * i] = a * cosines[i] - b * sines[i];
+        x[2 * i + 1] = b * cosines[i] + a * sines[i];
+    }
+}
+
+static void rotate(const rope *form, const float *turns, float *head) {
+    const size_t pairs = (size_t)form->pairs;
+    float *first = head + form->offset;
+    if (form->adjacent)
+        turn_neighbours(turns, turns + pairs, pairs, first);
+    else
+        turn_halves(turns, turns + pairs, pairs, first, first + pairs);
 }
 
 #define BUTTERFLY(x, distance)                                                                     \

@@ -79,7 +79,7 @@ INLINE void multiply_chunk(const patch *p, int chunk, vint totals[MAX_TOKENS][PA
         looked_up = look_up_chunk(form, p->packed, chunk);
     UNROLLED_FOR (int first = 0; first < CHUNK_STEPS; first += fold_steps(form)) {
         const int group = chunk * (CHUNK_COLUMNS / form->group) + first * 4 / form->group;
-        vint sums[MAX_TOKENS][PATCH_TILES];
+        vint sums[MAX_TOKENS][PATCH_TILES] = {0};
         UNROLLED_FOR (int step = first; step < first + fold_steps(form); step++) {
             vint weights[PATCH_TILES];
             UNROLLED_FOR (int r = 0; r < p->tiles; r++)
@@ -310,7 +310,7 @@ EACH_INTEGER_TYPE(DEFINE_MULTIPLY)
 
 static void read_group(const layout *form, const unpacked_block *block, int row, int group,
                        float *out) {
-    const int tile = row / LANES % PATCH_TILES, lane = row % LANES;
+    const int tile = row / LANES % PATCH_TILES, lane = row % LANES, pair = group / 2;
     const block_scales *scales = &block->scales[tile];
     const int32_t own = scales->group[group][lane];
     float scale = form->fold == FOLD_SHORT ? (float)(int16_t)own : float_from_bits((uint32_t)own),
@@ -321,7 +321,7 @@ static void read_group(const layout *form, const unpacked_block *block, int row,
         offset = ((vfloat)scales->group_offset[group])[lane];
     else if (form->has_offset)
         offset = scales->offset[lane] *
-                 (float)((vshort)scales->group_offset[group / 2])[2 * lane + group % 2];
+                 (float)((vshort)scales->group_offset[pair])[2 * lane + group % 2];
     for (int i = group * form->group; i < (group + 1) * form->group; i++) {
         const int column =
             form->book.entries ? i / 16 * 16 + field_order(form->weights.low)[i % 16] : i;
