@@ -51,7 +51,7 @@ static stoker_status choose_cache_type(settings *self, const device *target,
         bool offered;
     } types[] = {
         {"f16", "f16", !is_gpu || property_has(self, "OPTIMIZATION_CAPABILITIES", "FP16")},
-        {"f32", "f32", true},
+        {"f32", "f32", !self->fixed_shapes}, /* NPUW gives wrong results with it */
         {"bf16", "bf16", is_cpu},
         {"q8_0", is_cpu ? "u8" : "i8", !self->fixed_shapes},
     };
