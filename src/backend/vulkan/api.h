@@ -13,7 +13,8 @@
     X(BindBufferMemory)                                                                            \
     X(CmdBindPipeline)                                                                             \
     X(CmdCopyBuffer)                                                                               \
-    X(CmdDispatch) X(CmdFillBuffer) X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) \
+    X(CmdDispatch)                                                                                 \
+    X(CmdFillBuffer) X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool)                \
         X(CmdWriteTimestamp) X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines)        \
             X(CreateDevice) X(CreateFence) X(CreatePipelineCache) X(CreatePipelineLayout)          \
                 X(CreateQueryPool) X(CreateShaderModule) X(DestroyBuffer) X(DestroyCommandPool)    \

@@ -213,27 +213,38 @@ typedef struct shape {
     int subgroups, row_tiles, token_tiles, depth, buffers, prefetch, waves;
 } shape;
 
-/* A lane has about twice the registers in a wide subgroup (NVIDIA, AMD) that it has on Intel's
- * narrow ones, where a tile of sums also takes twice as many. A zeroed shape ends a row. */
+/* For narrow subgroups (Intel) and wide ones. On Intel a tile of any operand takes 8 of a thread's
+ * 128 registers. Mesa 26.1 compiles the first of each row without spills; the larger ones are for
+ * compilers that do better. A zeroed shape ends a row. */
 /* clang-format off */
 static const shape shapes[ROLE_COUNT][TIER_COUNT][2][3] = {
     [ROLE_MATVEC] = {
-        [TIER_PLAIN] = {{{32, 2, 1, 1, 1, 0, 1}},                          {{16, 2, 1, 1, 1, 1, 2}}},
-        [TIER_DOT]   = {{{32, 4, 1, 1, 1, 0, 1}, {32, 2, 1, 1, 1, 1, 1}},  {{16, 2, 1, 1, 1, 1, 2}}},
+        [TIER_PLAIN]       = {{{32, 2, 1, 1, 1, 0, 1}},
+                              {{16, 2, 1, 1, 1, 1, 2}}},
+        [TIER_DOT]         = {{{32, 2, 1, 1, 1, 0, 1}, {32, 2, 1, 1, 1, 1, 1}, {32, 4, 1, 1, 1, 0, 1}},
+                              {{16, 2, 1, 1, 1, 1, 2}}},
     },
     [ROLE_MATMUL] = {
-        [TIER_PLAIN]       = {{{16, 2, 4, 2, 1, 0, 1}},                           {{4, 2, 8, 2, 1, 1, 1}}},
-        [TIER_DOT]         = {{{16, 2, 4, 4, 1, 0, 1}, {16, 1, 8, 4, 1, 1, 1}},   {{4, 2, 4, 4, 2, 1, 1}}},
-        [TIER_MATRIX]      = {{{16, 2, 4, 4, 1, 0, 1}, {16, 1, 8, 4, 1, 1, 1}},   {{4, 4, 4, 1, 2, 1, 1}, {4, 2, 4, 2, 1, 1, 1}}},
-        [TIER_MATRIX_INT8] = {{{16, 2, 2, 4, 1, 0, 1}},                           {{8, 2, 4, 4, 1, 1, 1}}},
+        [TIER_PLAIN]       = {{{32, 1, 4, 2, 1, 0, 1}, {32, 2, 4, 2, 1, 0, 1}},
+                              {{4, 2, 8, 2, 1, 1, 1}}},
+        [TIER_DOT]         = {{{32, 1, 4, 4, 1, 0, 1}, {32, 2, 4, 4, 1, 0, 1}, {32, 1, 8, 2, 1, 0, 1}},
+                              {{4, 2, 4, 4, 2, 1, 1}}},
+        [TIER_MATRIX]      = {{{32, 1, 2, 4, 1, 1, 1}, {32, 1, 4, 2, 1, 0, 1}, {32, 2, 4, 2, 1, 0, 1}},
+                              {{4, 4, 4, 1, 2, 1, 1}, {4, 2, 4, 2, 1, 1, 1}}},
+        [TIER_MATRIX_INT8] = {{{32, 1, 1, 4, 1, 0, 1}, {32, 1, 2, 4, 1, 0, 1}},
+                              {{8, 2, 4, 4, 1, 1, 1}}},
     },
     [ROLE_PROMPT_ATTENTION] = {
-        [TIER_PLAIN]  = {{{8, 1, 4, 1, 1, 0, 4}},                           {{2, 2, 4, 1, 2, 0, 8}, {1, 4, 2, 1, 2, 0, 16}}},
-        [TIER_MATRIX] = {{{16, 1, 4, 1, 1, 0, 2}, {8, 1, 2, 1, 1, 0, 2}},   {{4, 2, 4, 1, 1, 1, 2}, {4, 1, 2, 1, 1, 0, 2}}},
+        [TIER_PLAIN]       = {{{16, 1, 2, 1, 1, 0, 4}, {8, 1, 4, 1, 1, 0, 4}},
+                              {{2, 2, 4, 1, 2, 0, 8}, {1, 4, 2, 1, 2, 0, 16}}},
+        [TIER_MATRIX]      = {{{16, 1, 1, 1, 1, 0, 4}, {16, 1, 2, 1, 1, 0, 2}, {16, 1, 4, 1, 1, 0, 2}},
+                              {{4, 2, 4, 1, 1, 1, 2}, {4, 1, 2, 1, 1, 0, 2}}},
     },
     [ROLE_REPLY_ATTENTION] = {
-        [TIER_PLAIN]  = {{{8, 1, 2, 1, 1, 0, 8}},   {{4, 1, 2, 1, 1, 1, 2}}},
-        [TIER_MATRIX] = {{{8, 1, 1, 1, 1, 0, 8}},   {{8, 2, 1, 1, 1, 1, 1}, {4, 1, 1, 1, 1, 0, 4}}},
+        [TIER_PLAIN]       = {{{16, 1, 2, 1, 1, 0, 8}},
+                              {{4, 1, 2, 1, 1, 1, 2}}},
+        [TIER_MATRIX]      = {{{16, 1, 1, 1, 1, 0, 8}},
+                              {{8, 2, 1, 1, 1, 1, 1}, {4, 1, 1, 1, 1, 0, 4}}},
     },
 };
 /* clang-format on */
@@ -250,8 +261,6 @@ static void add_shapes(candidate_list *list, tiling form) {
         form.buffers = each->buffers;
         form.prefetch = each->prefetch;
         form.waves = each->waves;
-        if (list->info->kind == DEVICE_SOFTWARE) /* its compiler is slow on large tiles */
-            form.token_tiles = MIN(form.token_tiles, 2);
         if (tiling_fits(&form, list->info, list->role))
             list->items[list->count++] = form;
     }
@@ -271,9 +280,10 @@ static void add_tier(candidate_list *list, const vulkan_settings *settings, tier
     const gpu_info *info = list->info;
     tiling form = {.tier = (int)level, .m = 4, .k = 8, .shares = 1};
     if (level < TIER_MATRIX) {
-        form.n = form.subgroup = settings->subgroup
-                                     ? settings->subgroup
-                                     : CLAMP(16, info->smallest_subgroup, info->largest_subgroup);
+        form.n = form.subgroup =
+            settings->subgroup
+                ? settings->subgroup
+                : info->smallest_subgroup; /* wider ones have fewer registers for each lane */
         add_shapes(list, form);
         return;
     }

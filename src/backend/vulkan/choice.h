@@ -53,7 +53,7 @@ const char *role_name(kernel_role role);
 void tiling_describe(const tiling *form, buffer *out);
 void choice_describe(const kernel_choice *choice, buffer *out);
 
-enum { MAX_CANDIDATES = 16 };
+enum { MAX_CANDIDATES = 20 };
 
 /* Lists the tilings worth trying for a role, the likeliest first. Those for replies follow the
  * prompt's tiling in `so_far`. */

@@ -243,25 +243,31 @@ void main() {
         const uint vector = i * THREADS + THREAD;
         sources[i] = input_of(entry_at(min(vector / STAGE_VECTORS, batch.count - 1))) * PADDED_GROUPS * GROUP_VECTORS + vector % STAGE_VECTORS;
     }
-    UNROLL(i, TOKEN_TILES * ROW_TILES) sums[i] = SumTile(0);
+    SumTile zero = SumTile(0);
+#if defined(MATRIX) && !defined(INT8)
+    // Mesa 26.1 keeps sums that start as a constant twice, once whole and once in pieces.
+    zero = coopMatMulAdd(InputTile(0), RowTile(0), zero);
+#endif
+    UNROLL(i, TOKEN_TILES * ROW_TILES) sums[i] = zero;
 
     fetch_inputs(0);
     fetch_weights(0);
-    [[dont_unroll]] for (uint stage = 0; stage < STAGES; stage++) {
-        const uint side = stage % BUFFERS;
-        if (BUFFERS == 1)
+    // One loop, since Intel's compiler copies the sums at each level of nesting.
+    [[dont_unroll]] for (uint step = 0; step < STAGES * DEPTH; step++) {
+        const uint stage = step / DEPTH, side = stage % BUFFERS;
+        if (step % DEPTH == 0) {
+            if (BUFFERS == 1)
+                barrier();
+            stage_inputs(side);
             barrier();
-        stage_inputs(side);
-        barrier();
-        fetch_inputs(min(stage + 1, STAGES - 1));
-        [[dont_unroll]] for (uint step = 0; step < DEPTH; step++) {
-            UNROLL(i, HELD) groups[i] = next_groups[i];
-            if (PREFETCH)
-                fetch_weights(stage * DEPTH + step + 1);
-            multiply(side * TOKENS * STRIDE + step * STEP_GROUPS * GROUP_VECTORS);
-            if (!PREFETCH)
-                fetch_weights(stage * DEPTH + step + 1);
+            fetch_inputs(min(stage + 1, STAGES - 1));
         }
+        UNROLL(i, HELD) groups[i] = next_groups[i];
+        if (PREFETCH)
+            fetch_weights(step + 1);
+        multiply(side * TOKENS * STRIDE + step % DEPTH * STEP_GROUPS * GROUP_VECTORS);
+        if (!PREFETCH)
+            fetch_weights(step + 1);
     }
     barrier();
     UNROLL(i, TOKEN_TILES) finish(i);
