@@ -14,11 +14,12 @@
     X(CmdBindPipeline)                                                                             \
     X(CmdCopyBuffer)                                                                               \
     X(CmdDispatch)                                                                                 \
-    X(CmdFillBuffer) X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool)                \
-        X(CmdWriteTimestamp) X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines)        \
-            X(CreateDevice) X(CreateFence) X(CreatePipelineCache) X(CreatePipelineLayout)          \
-                X(CreateQueryPool) X(CreateShaderModule) X(DestroyBuffer) X(DestroyCommandPool)    \
-                    X(DestroyDevice) X(DestroyFence) X(DestroyPipeline) X(DestroyPipelineCache)    \
+    X(CmdFillBuffer)                                                                               \
+    X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) X(CmdWriteTimestamp)            \
+        X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines) X(CreateDevice)             \
+            X(CreateFence) X(CreatePipelineCache) X(CreatePipelineLayout) X(CreateQueryPool)       \
+                X(CreateShaderModule) X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice)      \
+                    X(DestroyFence) X(DestroyPipeline) X(DestroyPipelineCache)                     \
                         X(DestroyPipelineLayout) X(DestroyQueryPool) X(DestroyShaderModule)        \
                             X(DeviceWaitIdle) X(EndCommandBuffer)                                  \
                                 X(EnumerateDeviceExtensionProperties) X(EnumeratePhysicalDevices)  \

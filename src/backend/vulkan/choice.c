@@ -214,8 +214,8 @@ typedef struct shape {
 } shape;
 
 /* For narrow subgroups (Intel) and wide ones. On Intel a tile of any operand takes 8 of a thread's
- * 128 registers. Mesa 26.1 compiles the first of each row without spills; the larger ones are for
- * compilers that do better. A zeroed shape ends a row. */
+ * 128 registers. The first of each row suits Mesa 26.1; the larger ones are for compilers that
+ * spill less. A zeroed shape ends a row. */
 /* clang-format off */
 static const shape shapes[ROLE_COUNT][TIER_COUNT][2][3] = {
     [ROLE_MATVEC] = {

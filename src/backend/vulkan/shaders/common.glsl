@@ -26,7 +26,9 @@
 #include "interface.h"
 
 layout(local_size_x_id = 0) in;
-layout(push_constant) uniform Arguments { ARGUMENTS args; };
+layout(push_constant) uniform Arguments {
+    ARGUMENTS args;
+};
 
 // Unlike the built-in functions, these keep specialization constants constant.
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -35,12 +37,16 @@ layout(push_constant) uniform Arguments { ARGUMENTS args; };
 #define ROUND_UP(n, unit) (DIV_UP(n, unit) * (unit))
 #define UNROLL(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
 
-#define SOURCE(Name, type, alignment) \
-    layout(buffer_reference, std430, buffer_reference_align = alignment) \
-    restrict readonly buffer Name { type at[]; }
-#define TARGET(Name, type, alignment) \
-    layout(buffer_reference, std430, buffer_reference_align = alignment) \
-    restrict writeonly buffer Name { type at[]; }
+#define SOURCE(Name, type, alignment)                                                              \
+    layout(buffer_reference, std430,                                                               \
+           buffer_reference_align = alignment) restrict readonly buffer Name {                     \
+        type at[];                                                                                 \
+    }
+#define TARGET(Name, type, alignment)                                                              \
+    layout(buffer_reference, std430,                                                               \
+           buffer_reference_align = alignment) restrict writeonly buffer Name {                    \
+        type at[];                                                                                 \
+    }
 
 SOURCE(Floats, float, 4);
 SOURCE(FloatPairs, vec2, 8);
@@ -73,13 +79,16 @@ vec4 load_quad(address row, uint column, uint width) {
     if (ALIGNED)
         return column < width ? FloatQuads(row).at[column / 4] : vec4(0);
     vec4 quad;
-    UNROLL(i, 4) quad[i] = column + i < width ? Floats(row).at[column + i] : 0;
+    UNROLL(i, 4)
+        quad[i] = column + i < width ? Floats(row).at[column + i] : 0;
     return quad;
 }
 
 void store_quad(address row, uint column, uint width, vec4 quad) {
     if (!ALIGNED) {
-        UNROLL(i, 4) if (column + i < width) OutFloats(row).at[column + i] = quad[i];
+        UNROLL(i, 4)
+            if (column + i < width)
+                OutFloats(row).at[column + i] = quad[i];
     } else if (column < width) {
         OutFloatQuads(row).at[column / 4] = quad;
     }
@@ -87,7 +96,9 @@ void store_quad(address row, uint column, uint width, vec4 quad) {
 
 // Over each run of `lanes` lanes.
 float cluster_sum(float value, uint lanes) {
-    UNROLL(bit, 7) if ((1u << bit) < lanes) value += subgroupShuffleXor(value, 1u << bit);
+    UNROLL(bit, 7)
+        if ((1u << bit) < lanes)
+            value += subgroupShuffleXor(value, 1u << bit);
     return value;
 }
 

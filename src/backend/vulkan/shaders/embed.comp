@@ -12,6 +12,7 @@ void main() {
         return;
     const Group group = fetch_group(tile_address(row / TILE_ROWS), row % TILE_ROWS, index);
     const vec4 scales = group_scales(group);
-    UNROLL(i, 8) store_quad(float_address(args.result, token * COLUMNS), index * GROUP_WEIGHTS + 4 * i,
-                            COLUMNS, group_floats(group, scales, i) * args.scale);
+    UNROLL(i, 8)
+        store_quad(float_address(args.result, token * COLUMNS), index * GROUP_WEIGHTS + 4 * i,
+                   COLUMNS, group_floats(group, scales, i) * args.scale);
 }

@@ -19,14 +19,18 @@ void main() {
         result = apply_gate(Floats(args.a).at[token * args.a_stride + run], b, args.limit);
     } else if (MODE == MAP_SUM_EXPERTS) {
         for (uint i = token * args.used; i < (token + 1) * args.used; i++)
-            result += Choices(args.choices).at[i].weight * Floats(args.a).at[i * args.a_stride + column];
+            result +=
+                Choices(args.choices).at[i].weight * Floats(args.a).at[i * args.a_stride + column];
     } else {
         const uint row = MODE == MAP_SELECT ? Words(args.row_numbers).at[token] : token;
-        result = Floats(args.a).at[row * args.a_stride + run * args.a_run_stride + offset] * args.a_scale + b * args.b_scale;
+        result = Floats(args.a).at[row * args.a_stride + run * args.a_run_stride + offset] *
+                     args.a_scale +
+                 b * args.b_scale;
         if (args.limit > 0)
             result = args.limit * safe_tanh(result / args.limit);
     }
     if (args.residual != 0)
         result += Floats(args.residual).at[token * args.residual_stride + column];
-    OutFloats(args.result).at[token * args.result_stride + run * args.result_run_stride + offset] = result;
+    OutFloats(args.result).at[token * args.result_stride + run * args.result_run_stride + offset] =
+        result;
 }

@@ -70,38 +70,48 @@ uint neighbour(uint index) {
 void multiply(uint round) {
     const bool counts = UNITS % SLICES == 0 || round * SLICES + THREAD / TILE_ROWS < UNITS;
     vec4 scales[ROW_TILES];
-    UNROLL(i, ROW_TILES) scales[i] = group_scales(groups[i]);
+    UNROLL(i, ROW_TILES)
+        scales[i] = group_scales(groups[i]);
 #ifdef DOT
-    UNROLL(i, ROW_TILES) if (ZERO > 0) scales[i].zw = float(ZERO) * scales[i].xy;
+    UNROLL(i, ROW_TILES)
+        if (ZERO > 0)
+            scales[i].zw = float(ZERO) * scales[i].xy;
     UNROLL(token, TOKENS) {
         uint words[8];
         vec4 summary;
         if (PREPARED) {
             const uint first = (token_at(token) * PADDED_GROUPS + unit_at(round)) * INPUT_INT8;
             const uvec4 low = Vectors(args.x).at[first], high = Vectors(args.x).at[first + 1];
-            UNROLL(i, 8) words[i] = i < 4 ? low[i % 4] : high[i % 4];
+            UNROLL(i, 8)
+                words[i] = i < 4 ? low[i % 4] : high[i % 4];
             summary = counts ? FloatQuads(args.x).at[first + 2] : vec4(0);
         } else {
             const uint own = quantize_quad(weighted_quad(token, counts), summary);
-            UNROLL(i, 8) words[i] = subgroupShuffle(own, neighbour(i));
+            UNROLL(i, 8)
+                words[i] = subgroupShuffle(own, neighbour(i));
         }
         UNROLL(tile, ROW_TILES) {
             ivec2 dots = ivec2(0);
-            UNROLL(i, 8) dots[HALF_GROUPS ? i / 4 : 0] +=
-                dotPacked4x8EXT(int(group_codes(groups[tile], i)), int(words[i]));
-            sums[token * ROW_TILES + tile] = add_group(sums[token * ROW_TILES + tile], dots,
-                                                       scales[tile], summary, HAS_OFFSET || ZERO > 0);
+            UNROLL(i, 8)
+                dots[HALF_GROUPS ? i / 4 : 0] +=
+                    dotPacked4x8EXT(int(group_codes(groups[tile], i)), int(words[i]));
+            sums[token * ROW_TILES + tile] =
+                add_group(sums[token * ROW_TILES + tile], dots, scales[tile], summary,
+                          HAS_OFFSET || ZERO > 0);
         }
     }
 #else
     vec4 own[TOKENS];
-    UNROLL(token, TOKENS) own[token] = weighted_quad(token, counts);
+    UNROLL(token, TOKENS)
+        own[token] = weighted_quad(token, counts);
     UNROLL(i, 8) {
         vec4 weights[ROW_TILES];
-        UNROLL(tile, ROW_TILES) weights[tile] = group_floats(groups[tile], scales[tile], i);
+        UNROLL(tile, ROW_TILES)
+            weights[tile] = group_floats(groups[tile], scales[tile], i);
         UNROLL(token, TOKENS) {
             const vec4 quad = subgroupShuffle(own[token], neighbour(i));
-            UNROLL(tile, ROW_TILES) sums[token * ROW_TILES + tile] += dot(weights[tile], quad);
+            UNROLL(tile, ROW_TILES)
+                sums[token * ROW_TILES + tile] += dot(weights[tile], quad);
         }
     }
 #endif
@@ -110,21 +120,25 @@ void multiply(uint round) {
 void gather_sums() {
     UNROLL(i, TOKENS * ROW_TILES) {
         float sum = sums[i];
-        UNROLL(bit, 4) if ((TILE_ROWS << bit) < SUBGROUP)
-            sum += subgroupShuffleXor(sum, TILE_ROWS << bit);
+        UNROLL(bit, 4)
+            if ((TILE_ROWS << bit) < SUBGROUP)
+                sum += subgroupShuffleXor(sum, TILE_ROWS << bit);
         if (LANE < TILE_ROWS)
             partial[gl_SubgroupID * TOKENS * ROWS + i * TILE_ROWS + LANE] = sum;
     }
     if (NORMED)
-        UNROLL(i, TOKENS) partial_squares[gl_SubgroupID * TOKENS + i] = subgroupAdd(squares[i]);
+        UNROLL(i, TOKENS)
+            partial_squares[gl_SubgroupID * TOKENS + i] = subgroupAdd(squares[i]);
     barrier();
 }
 
 float finished_sum(uint token, uint row) {
     float sum = 0, all_squares = 0;
-    UNROLL(i, SUBGROUPS) sum += partial[i * TOKENS * ROWS + THREAD];
+    UNROLL(i, SUBGROUPS)
+        sum += partial[i * TOKENS * ROWS + THREAD];
     if (NORMED) {
-        UNROLL(i, SUBGROUPS) all_squares += partial_squares[i * TOKENS + THREAD / ROWS];
+        UNROLL(i, SUBGROUPS)
+            all_squares += partial_squares[i * TOKENS + THREAD / ROWS];
         sum *= inversesqrt(all_squares / COLUMNS + args.epsilon);
     }
     if (PREPARED)
@@ -152,7 +166,8 @@ void main() {
         stacked = chosen[item].expert;
     }
     fetch(0, 0);
-    if (MODE == PRODUCT_EXPERTS_UP && args.choices != 0 && gl_WorkGroupID.x + item + gl_SubgroupID == 0)
+    if (MODE == PRODUCT_EXPERTS_UP && args.choices != 0 &&
+        gl_WorkGroupID.x + item + gl_SubgroupID == 0)
         write_choices(logits, args.choices, first_token, args.route_scale);
     load_levels();
 
@@ -164,15 +179,19 @@ void main() {
                                ? Floats(args.residual).at[token * args.residual_stride + column]
                                : 0;
 
-    UNROLL(i, TOKENS * ROW_TILES) sums[i] = 0;
-    UNROLL(i, TOKENS) squares[i] = 0;
+    UNROLL(i, TOKENS * ROW_TILES)
+        sums[i] = 0;
+    UNROLL(i, TOKENS)
+        squares[i] = 0;
     for (uint round = 0; round + 1 < ROUNDS; round++) {
         if (PREFETCH)
             fetch(round + 1, 1);
         multiply(round);
         if (PREFETCH) {
-            UNROLL(i, ROW_TILES) groups[i] = groups[ROW_TILES + i];
-            UNROLL(i, TOKENS) quads[i] = quads[TOKENS + i];
+            UNROLL(i, ROW_TILES)
+                groups[i] = groups[ROW_TILES + i];
+            UNROLL(i, TOKENS)
+                quads[i] = quads[TOKENS + i];
             weightings[0] = weightings[1];
         } else {
             fetch(round + 1, 0);
@@ -185,6 +204,7 @@ void main() {
     if (ACTIVATION != GATE_NONE) // gate and up rows alternate
         result = apply_gate(result, subgroupShuffleXor(result, 1), args.limit);
     if (finishes && (ACTIVATION == GATE_NONE || row % 2 == 0))
-        OutFloats(args.result).at[token * args.result_stride + item * args.result_item_stride + column] =
+        OutFloats(args.result)
+            .at[token * args.result_stride + item * args.result_item_stride + column] =
             result + residual;
 }

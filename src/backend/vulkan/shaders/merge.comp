@@ -14,7 +14,8 @@ shared vec2 partial_tails[SUBGROUPS];
 
 void main() {
     const uint sequence = gl_WorkGroupID.z, token = gl_WorkGroupID.y;
-    const uint piece = (gl_WorkGroupID.x * THREADS + THREAD) / CLUSTER, head = min(piece / PIECES, HEADS - 1);
+    const uint piece = (gl_WorkGroupID.x * THREADS + THREAD) / CLUSTER,
+               head = min(piece / PIECES, HEADS - 1);
     const uint channel = piece % PIECES * 32 + LANE % 8 * 4;
     const sequence_info info = Sequences(args.sequences).at[sequence];
     const float sink = sink_of(head);
@@ -23,7 +24,8 @@ void main() {
     float reference = sink, total = 0;
     UNROLL(i, DEPTH) {
         const uint split = i * (CLUSTER / 8) + THREAD % CLUSTER / 8;
-        const address partial = float_address(args.partials, partial_start(sequence, token, head, min(split, args.splits - 1)));
+        const address partial = float_address(
+            args.partials, partial_start(sequence, token, head, min(split, args.splits - 1)));
         quads[i] = FloatQuads(partial).at[channel / 4];
         tails[i] = FloatPairs(partial).at[VALUE_PADDED / 2];
         tails[i].x = split < args.splits ? tails[i].x : LOWEST;
@@ -37,10 +39,11 @@ void main() {
         total += tails[i].y * factor;
     }
     if (SHARED_QUERY) {
-        UNROLL(bit, 4) if ((8u << bit) < SUBGROUP) {
-            sum += subgroupShuffleXor(sum, 8u << bit);
-            total += subgroupShuffleXor(total, 8u << bit);
-        }
+        UNROLL(bit, 4)
+            if ((8u << bit) < SUBGROUP) {
+                sum += subgroupShuffleXor(sum, 8u << bit);
+                total += subgroupShuffleXor(total, 8u << bit);
+            }
         if (LANE < 8)
             partial_sums[gl_SubgroupID * 8 + LANE] = sum;
         partial_tails[gl_SubgroupID] = vec2(reference, total);
@@ -48,7 +51,8 @@ void main() {
         if (THREAD >= 8)
             return;
         sum = vec4(total = 0);
-        UNROLL(i, SUBGROUPS) reference = max(reference, partial_tails[i].x);
+        UNROLL(i, SUBGROUPS)
+            reference = max(reference, partial_tails[i].x);
         UNROLL(i, SUBGROUPS) {
             const float factor = exp2(partial_tails[i].x - reference);
             sum += partial_sums[i * 8 + THREAD] * factor;
@@ -56,6 +60,7 @@ void main() {
         }
     }
     if (token < info.row_count && piece < HEADS * PIECES)
-        store_quad(float_address(args.result, ((info.first_row + token) * HEADS + head) * VALUE_SIZE), channel,
-                   VALUE_SIZE, sum / (total + exp2(sink - reference)));
+        store_quad(
+            float_address(args.result, ((info.first_row + token) * HEADS + head) * VALUE_SIZE),
+            channel, VALUE_SIZE, sum / (total + exp2(sink - reference)));
 }

@@ -16,12 +16,16 @@ void main() {
     partial[gl_SubgroupID] = subgroupAdd(squares);
     barrier();
     squares = 0;
-    UNROLL(i, SUBGROUPS) squares += partial[i];
+    UNROLL(i, SUBGROUPS)
+        squares += partial[i];
     const float divisor = inversesqrt(squares / args.width + args.epsilon);
     for (uint column = 4 * THREAD; column < args.width; column += 4 * THREADS) {
-        vec4 quad = load_quad(x, column, args.width) * divisor * load_quad(args.weight, column, args.width);
+        vec4 quad =
+            load_quad(x, column, args.width) * divisor * load_quad(args.weight, column, args.width);
         if (args.residual != 0)
-            quad += load_quad(float_address(args.residual, token * args.residual_stride + start), column, args.width);
-        store_quad(float_address(args.result, token * args.result_stride + start), column, args.width, quad * args.scale);
+            quad += load_quad(float_address(args.residual, token * args.residual_stride + start),
+                              column, args.width);
+        store_quad(float_address(args.result, token * args.result_stride + start), column,
+                   args.width, quad * args.scale);
     }
 }

@@ -16,7 +16,8 @@ void main() {
     const address x = float_address(args.x, token * args.x_stride + item * args.item_stride);
     vec4 quads[ROUNDS];
     float squares = 0, peak = 0;
-    UNROLL(i, ROUNDS) quads[i] = load_quad(x, 4 * (i * THREADS + THREAD), COLUMNS);
+    UNROLL(i, ROUNDS)
+        quads[i] = load_quad(x, 4 * (i * THREADS + THREAD), COLUMNS);
     UNROLL(i, ROUNDS) {
         squares += dot(quads[i], quads[i]);
         if (NORMED)

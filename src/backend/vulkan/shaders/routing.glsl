@@ -45,18 +45,21 @@ vec2 softmax_of(Floats logits) {
         largest = max(largest, own[i]);
     }
     largest = subgroupMax(largest);
-    UNROLL(i, ROUNDS) total += exp(own[i] - largest);
+    UNROLL(i, ROUNDS)
+        total += exp(own[i] - largest);
     return vec2(largest, subgroupAdd(total));
 }
 
 // Fills `chosen`, with logits for weights.
 void route(Floats logits, address choice_bias) {
-    const bool ranks_scores = choice_bias != 0 || EXPERT_GROUPS > 0; // otherwise logits rank the same
+    const bool ranks_scores =
+        choice_bias != 0 || EXPERT_GROUPS > 0; // otherwise logits rank the same
     const vec2 softmax = ranks_scores && !SIGMOID ? softmax_of(logits) : vec2(0, 1);
     for (uint expert = THREAD; expert < ROUND_UP(EXPERTS, 16); expert += THREADS) {
         float rank = logits.at[min(expert, EXPERTS - 1)];
         if (ranks_scores)
-            rank = expert_score(rank, softmax) + (choice_bias != 0 ? Floats(choice_bias).at[min(expert, EXPERTS - 1)] : 0);
+            rank = expert_score(rank, softmax) +
+                   (choice_bias != 0 ? Floats(choice_bias).at[min(expert, EXPERTS - 1)] : 0);
         expert_keys[expert] = expert < EXPERTS ? key_of(rank) : 0;
     }
     barrier();
@@ -66,7 +69,8 @@ void route(Floats logits, address choice_bias) {
         const uint key = expert_keys[expert];
         uint place = 0;
         for (uint first = 0; first < EXPERTS; first += 16)
-            UNROLL(i, 16) place += uint(beats(expert_keys[first + i], first + i, key, expert));
+            UNROLL(i, 16)
+                place += uint(beats(expert_keys[first + i], first + i, key, expert));
         if (place < USED)
             chosen[place] = expert_choice(expert, logits.at[expert]);
     }

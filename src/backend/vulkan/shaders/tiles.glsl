@@ -48,22 +48,24 @@ shared uvec4 operands[DIRECT ? 1 : SUBGROUPS * TILE_N * STEP_VECTORS];
 RowTile tile_of_operand_words() {
     RowTile tile;
     if (DIRECT) {
-        UNROLL(i, LANE_WORDS * WORD_ELEMENTS) if (i < tile.length()) {
+        UNROLL(i, LANE_WORDS * WORD_ELEMENTS)
+            if (i < tile.length()) {
 #ifdef INT8
-            tile[i] = unpack8(int(operand_words[i / 4]))[i % 4];
+                tile[i] = unpack8(int(operand_words[i / 4]))[i % 4];
 #else
-            tile[i] = unpackFloat2x16(operand_words[i / 2])[i % 2];
+                tile[i] = unpackFloat2x16(operand_words[i / 2])[i % 2];
 #endif
-        }
+            }
         return tile;
     }
     const uint first = gl_SubgroupID * TILE_N * STEP_VECTORS;
     subgroupBarrier();
-    UNROLL(row, LANE_ROWS) UNROLL(i, LANE_WORDS) {
-        const uint place = i * SHARES + SHARE;
-        operands[first + lane_row(row) * STEP_VECTORS + place / 4][place % 4] =
-            operand_words[row * LANE_WORDS + i];
-    }
+    UNROLL(row, LANE_ROWS)
+        UNROLL(i, LANE_WORDS) {
+            const uint place = i * SHARES + SHARE;
+            operands[first + lane_row(row) * STEP_VECTORS + place / 4][place % 4] =
+                operand_words[row * LANE_WORDS + i];
+        }
     subgroupBarrier();
     coopMatLoad(tile, operands, first, STEP_VECTORS, gl_CooperativeMatrixLayoutColumnMajor);
     return tile;

@@ -15,7 +15,8 @@ void main() {
     uint tokens[TOP_K_ITEMS], keys[TOP_K_ITEMS];
     UNROLL(i, TOP_K_ITEMS) {
         const uint at = row * args.count + min(first + i, args.count - 1);
-        const uvec2 pair = PREPARED ? WordPairs(args.candidates).at[at] : uvec2(first + i, Words(args.candidates).at[at]);
+        const uvec2 pair = PREPARED ? WordPairs(args.candidates).at[at]
+                                    : uvec2(first + i, Words(args.candidates).at[at]);
         tokens[i] = min(pair.x, PREPARED ? ~0u : args.count - 1);
         keys[i] = first + i < args.count ? key_of(uintBitsToFloat(pair.y)) : 0;
     }
@@ -28,7 +29,8 @@ void main() {
     for (int bit = 31; bit >= 0; bit--) {
         const uint tried = threshold | 1u << bit;
         uint count = 0;
-        UNROLL(i, TOP_K_ITEMS) count += uint(keys[i] >= tried);
+        UNROLL(i, TOP_K_ITEMS)
+            count += uint(keys[i] >= tried);
         count = subgroupAdd(count);
         if (LANE == 0)
             atomicAdd(counts[bit], count, gl_ScopeWorkgroup, 0, 0);
@@ -39,7 +41,8 @@ void main() {
     }
 
     uvec2 own = uvec2(0); // keys above the threshold, and on it
-    UNROLL(i, TOP_K_ITEMS) own += uvec2(keys[i] > threshold, keys[i] == threshold);
+    UNROLL(i, TOP_K_ITEMS)
+        own += uvec2(keys[i] > threshold, keys[i] == threshold);
     uvec2 before = subgroupExclusiveAdd(own), all = uvec2(0);
     partial[gl_SubgroupID] = subgroupAdd(own);
     barrier();
@@ -47,7 +50,8 @@ void main() {
         before += i < gl_SubgroupID ? partial[i] : uvec2(0);
         all += partial[i];
     }
-    const uint ties = args.k - all.x, start = (row * gl_NumWorkGroups.x + gl_WorkGroupID.x) * args.k;
+    const uint ties = args.k - all.x,
+               start = (row * gl_NumWorkGroups.x + gl_WorkGroupID.x) * args.k;
     UNROLL(i, TOP_K_ITEMS) {
         if (keys[i] > threshold || (keys[i] == threshold && before.y < ties))
             OutWordPairs(args.result).at[start + before.x + min(before.y, ties)] =

@@ -38,7 +38,9 @@ address tile_address(uint tile) {
 Group fetch_group(address tile, uint row, uint index) {
     const uint slot = index * TILE_ROWS + row, block = index / BLOCK_GROUPS * TILE_ROWS + row;
     Group group;
-    UNROLL(i, 8) if (i < WIDE_PLANES) group.wide[i] = Vectors(tile + i * 16 * SLOTS).at[slot];
+    UNROLL(i, 8)
+        if (i < WIDE_PLANES)
+            group.wide[i] = Vectors(tile + i * 16 * SLOTS).at[slot];
     group.pair = PAIR_PLANE ? WordPairs(tile + PAIR_START).at[slot] : uvec2(0);
     group.word = WORD_PLANE ? Words(tile + WORD_START).at[slot] : 0;
     group.header = HEADER_BYTES == 8   ? WordPairs(tile + HEADER_START).at[block]
@@ -53,7 +55,8 @@ Group fetch_group(address tile, uint row, uint index) {
 
 // Apart from fetching, which must not wait for what it reads.
 uint group_code(Group group) {
-    return group.code_short | (group.code_bytes >> group.slot % 2 * 8 & 0xff) << (CODE_BYTES & 2) * 8;
+    return group.code_short | (group.code_bytes >> group.slot % 2 * 8 & 0xff)
+                                  << (CODE_BYTES & 2) * 8;
 }
 
 uint field(uint bits, uint first, uint count) {
@@ -83,7 +86,9 @@ vec4 group_scales(Group group) {
     if (SCALES == SCALES_SIGNED)
         factors.xy = vec2(signed_byte(code, 0), signed_byte(code, HALF_GROUPS ? 1 : 0));
     else if (SCALES == SCALES_OFFSET)
-        factors = vec2(code & 63, code >> 6 | field(group.header.y, group.slot / TILE_ROWS % 8 * 4, 4) << 2).xxyy;
+        factors = vec2(code & 63,
+                       code >> 6 | field(group.header.y, group.slot / TILE_ROWS % 8 * 4, 4) << 2)
+                      .xxyy;
     else if (SCALES == SCALES_NIBBLES)
         factors = vec4(uvec4(code) >> uvec4(0, 8, 4, 12) & 15);
     else if (SCALES == SCALES_ODD)
@@ -92,7 +97,7 @@ vec4 group_scales(Group group) {
         factors.xy = vec2(2 * field(code, 12, 3) + 1);
     else if (SCALES == SCALES_INSIDE)
         factors.xy = vec2(2 * ((WORD_PLANE ? group.word : group.pair.y) >> 28) + 1);
-    const float unit = DECODER == DECODER_IQ3_XXS                      ? 0.25
+    const float unit = DECODER == DECODER_IQ3_XXS                         ? 0.25
                        : SCALES >= SCALES_ODD && DECODER != DECODER_IQ3_S ? 0.125
                                                                           : 1;
     const vec2 header = unpackHalf2x16(group.header.x);
@@ -129,7 +134,8 @@ uint grid_codes(Group group, uint index) {
         return apply_signs(grid_half(entry, index), group.pair.y >> 8 * eighth, index);
     }
     if (DECODER == DECODER_IQ3_XXS || DECODER == DECODER_IQ3_S) {
-        const uint entry = field(group.pair[index / 4], index % 4 * 8, 8) | field(code, 8 + index, 1) << 8;
+        const uint entry =
+            field(group.pair[index / 4], index % 4 * 8, 8) | field(code, 8 + index, 1) << 8;
         return apply_signs(Words(args.codebook).at[entry],
                            DECODER == DECODER_IQ3_S ? group.word >> 8 * eighth
                                                     : even_signs(group.word, 7 * eighth),
@@ -186,12 +192,14 @@ vec4 group_floats(Group group, vec4 scales, uint index) {
                     unpackHalf2x16(two_words(group, index).y));
     if (DECODER == DECODER_F8) {
         const uint bytes = group.wide[index / 4][index % 4];
-        return 256 * vec4(unpackHalf2x16(fp8_to_halves(bytes)),
-                          unpackHalf2x16(fp8_to_halves(bytes >> 8))).xzyw;
+        return 256 *
+               vec4(unpackHalf2x16(fp8_to_halves(bytes)), unpackHalf2x16(fp8_to_halves(bytes >> 8)))
+                   .xzyw;
     }
     const uint codes = centred_codes(group, index);
     vec4 weights;
-    UNROLL(i, 4) weights[i] = signed_byte(codes, i) * scales[index / 4] - scales[2 + index / 4];
+    UNROLL(i, 4)
+        weights[i] = signed_byte(codes, i) * scales[index / 4] - scales[2 + index / 4];
     return weights;
 }
 
