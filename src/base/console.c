@@ -22,7 +22,9 @@ static void note_interrupt(int signal_number) {
 }
 
 void console_catch_interrupts(void) {
-    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt}, NULL);
+    /* A write that it broke off would count as lost output. */
+    const struct sigaction action = {.sa_handler = note_interrupt, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
 }
 
 bool console_take_interrupt(void) {

@@ -7,6 +7,8 @@ import re
 import select
 import signal
 import subprocess
+import termios
+import time
 
 import pytest
 from cli.commands import ON_CPU, call, refusal
@@ -133,12 +135,17 @@ class Terminal:
     def expect(self, text):
         """Returns what came before it."""
         while text.encode() not in self.unread:
-            assert select.select([self.master], [], [], 300)[0], self.unread
+            assert select.select([self.master], [], [], 60)[0], self.unread
             self.unread += os.read(self.master, 65536)
         before, _, self.unread = self.unread.partition(text.encode())
         return before.decode()
 
     def type(self, text):
+        # The editor shows its prompt before it takes the terminal, which would act on keys itself.
+        deadline = time.monotonic() + 60
+        while termios.tcgetattr(self.master)[3] & termios.ICANON:
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
         os.write(self.master, text.encode())
 
     def ask(self, text):
@@ -185,7 +192,7 @@ def test_a_chat_remembers_and_edits(chat, model):
 
     assert "a\ufffd[2Jb" in terminal.ask("Escape\n")
     terminal.type("\x04")
-    assert terminal.process.wait(300) == 0
+    assert terminal.process.wait(60) == 0
 
 
 def test_ctrl_c_stops_a_reply_and_not_the_chat(stoker, chat, model):
@@ -202,7 +209,7 @@ def test_ctrl_c_stops_a_reply_and_not_the_chat(stoker, chat, model):
         terminal.process.send_signal(signal.SIGINT)
     terminal.expect("\n> ")
     terminal.type("/exit\n")
-    assert terminal.process.wait(300) == 0
+    assert terminal.process.wait(60) == 0
 
 
 def test_a_message_that_overflows_leaves_the_chat_as_it_was(chat, model):
