@@ -85,7 +85,7 @@ static stoker_status fill_model(model_file *file, bool for_npu, stoker_error *er
     for (size_t i = 0; i < COUNT_OF(outer_weights); i++)
         TRY(add_weights(file, "", &outer_weights[i], for_npu, &random, error));
     for (int layer = 0; layer < LAYERS; layer++) {
-        char prefix[16];
+        char prefix[32];
         snprintf(prefix, sizeof prefix, "blk.%d.", layer);
         for (size_t i = 0; i < COUNT_OF(layer_weights); i++)
             TRY(add_weights(file, prefix, &layer_weights[i], for_npu, &random, error));
