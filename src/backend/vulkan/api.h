@@ -6,34 +6,23 @@
 #define VK_NO_PROTOTYPES
 #include <vulkan/vulkan_core.h>
 
-#define VULKAN_FUNCTIONS(X)                                                                        \
-    X(AllocateCommandBuffers)                                                                      \
-    X(AllocateMemory)                                                                              \
-    X(BeginCommandBuffer)                                                                          \
-    X(BindBufferMemory)                                                                            \
-    X(CmdBindPipeline)                                                                             \
-    X(CmdCopyBuffer)                                                                               \
-    X(CmdDispatch)                                                                                 \
-    X(CmdFillBuffer)                                                                               \
-    X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) X(CmdWriteTimestamp)            \
-        X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines) X(CreateDevice)             \
-            X(CreateFence) X(CreatePipelineCache) X(CreatePipelineLayout) X(CreateQueryPool)       \
-                X(CreateShaderModule) X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice)      \
-                    X(DestroyFence) X(DestroyPipeline) X(DestroyPipelineCache)                     \
-                        X(DestroyPipelineLayout) X(DestroyQueryPool) X(DestroyShaderModule)        \
-                            X(DeviceWaitIdle) X(EndCommandBuffer)                                  \
-                                X(EnumerateDeviceExtensionProperties) X(EnumeratePhysicalDevices)  \
-                                    X(FreeCommandBuffers) X(FreeMemory) X(GetBufferDeviceAddress)  \
-                                        X(GetBufferMemoryRequirements) X(GetDeviceQueue)           \
-                                            X(GetFenceStatus) X(GetPhysicalDeviceFeatures2)        \
-                                                X(GetPhysicalDeviceMemoryProperties2)              \
-                                                    X(GetPhysicalDeviceProperties2)                \
-                                                        X(GetPhysicalDeviceQueueFamilyProperties)  \
-                                                            X(GetPipelineCacheData)                \
-                                                                X(GetQueryPoolResults)             \
-                                                                    X(MapMemory) X(QueueSubmit)    \
-                                                                        X(ResetFences)             \
-                                                                            X(WaitForFences)
+/* clang-format off */
+#define VULKAN_FUNCTIONS(X) \
+    X(AllocateCommandBuffers) X(AllocateMemory) X(BeginCommandBuffer) X(BindBufferMemory) \
+    X(CmdBindPipeline) X(CmdCopyBuffer) X(CmdDispatch) X(CmdFillBuffer) X(CmdPipelineBarrier) \
+    X(CmdPushConstants) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(CreateBuffer) \
+    X(CreateCommandPool) X(CreateComputePipelines) X(CreateDevice) X(CreateFence) \
+    X(CreatePipelineCache) X(CreatePipelineLayout) X(CreateQueryPool) X(CreateShaderModule) \
+    X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice) X(DestroyFence) X(DestroyPipeline) \
+    X(DestroyPipelineCache) X(DestroyPipelineLayout) X(DestroyQueryPool) X(DestroyShaderModule) \
+    X(DeviceWaitIdle) X(EndCommandBuffer) X(EnumerateDeviceExtensionProperties) \
+    X(EnumeratePhysicalDevices) X(FreeCommandBuffers) X(FreeMemory) X(GetBufferDeviceAddress) \
+    X(GetBufferMemoryRequirements) X(GetDeviceQueue) X(GetFenceStatus) \
+    X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties2) \
+    X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
+    X(GetPipelineCacheData) X(GetQueryPoolResults) X(MapMemory) X(QueueSubmit) X(ResetFences) \
+    X(WaitForFences)
+/* clang-format on */
 
 typedef struct vulkan_api {
     VkInstance instance;
