@@ -50,7 +50,7 @@ static void read_properties(VkPhysicalDevice device, VkPhysicalDeviceProperties2
     for (VkBaseOutStructure *more = found->pNext; more; more = more->pNext)
         if (more->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES &&
             has_fault("small buffers"))
-            ((VkPhysicalDeviceVulkan13Properties *)more)->maxBufferSize = 1 << 20;
+            ((VkPhysicalDeviceVulkan13Properties *)more)->maxBufferSize = 16 << 20;
 }
 
 PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const char *pName) {

@@ -65,11 +65,11 @@ def test_memory_that_others_took_meanwhile_is_named(stoker, model, fault):
 @pytest.mark.slow
 def test_a_matrix_larger_than_a_buffer_is_cut(build, fault, tmp_path):
     shape = dataclasses.replace(
-        SHAPES["llama-1b"], layers=1, width=256, heads=4, kv_heads=2, ff=256, vocabulary=9000
+        SHAPES["llama-1b"], layers=1, width=256, heads=4, kv_heads=2, ff=256, vocabulary=20000
     )
     path = tmp_path / "wide.gguf"
-    write_shape_model(path, shape, "Q8_0")
-    steps, tokens = [[Part(0, 10, 10)], [decode(0)]], np.arange(11, dtype=np.int32) * 899
+    write_shape_model(path, shape, "F32")
+    steps, tokens = [[Part(0, 10, 10)], [decode(0)]], np.arange(11, dtype=np.int32) * 1999
     whole = run_steps(build, path, steps, Device("vulkan"), tokens)[1]
     fault("small buffers")
     np.testing.assert_allclose(

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.usefixtures("lavapipe")
 
 # Lanes share the rows of a tile as on NVIDIA's wide subgroups.
 SHARED_ROWS = [f"{role}.shares=4" for role in ("matmul", "float-matmul", "prompt", "reply")]
+# The driver compiles those slowly unless the tiles are few.
+FEW_TILES = ["matmul.token_tiles=1", "matmul.depth=1"]
 KERNELS = {
     "plain": ["tier=plain"],
     "dot": ["tier=dot"],
@@ -27,7 +29,7 @@ KERNELS = {
     "alchemist-int8": ["tier=matrix-int8", "tile=8x8x32"],
     "xe2": ["tier=matrix", "tile=8x16x16"],
     "xe2-int8": ["tier=matrix-int8", "tile=8x16x32"],
-    "nvidia": ["tier=matrix", "tile=16x8x16", *SHARED_ROWS],
+    "nvidia": ["tier=matrix", "tile=16x8x16", *SHARED_ROWS, *FEW_TILES],
 }
 OP_GROUPS = (
     "embed product tied project top_k norm gate combine experts attention convolve delta model"
