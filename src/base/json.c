@@ -3,6 +3,7 @@
 
 #include "base/stand_in.h"
 
+#include <ctype.h>
 #include <limits.h>
 #include <math.h>
 
@@ -17,7 +18,34 @@
  * are exempt: a tokenizer's has millions. */
 enum { MAX_VALUES = 1 << 19 };
 
+/* json-c clamps integers and cuts keys at a NUL, so these stand in while it parses: an exponent
+ * makes it keep a number's text, and the two bytes are no UTF-8. */
+#define LONG_INTEGER_MARK "e+000"
+#define KEY_NUL "\xc0\x80"
+
 static json convert(arena *owner, struct json_object *parsed);
+
+static slice convert_key(arena *owner, const char *key) {
+    char *copy = arena_string(owner, key);
+    size_t size = 0;
+    for (; copy && *key; size++) {
+        const bool is_nul = strncmp(key, KEY_NUL, strlen(KEY_NUL)) == 0;
+        copy[size] = is_nul ? '\0' : *key;
+        key += is_nul ? strlen(KEY_NUL) : 1;
+    }
+    if (copy)
+        copy[size] = '\0';
+    return (slice){copy, size};
+}
+
+static json convert_real(arena *owner, struct json_object *parsed) {
+    json result = {.type = JSON_REAL, .real = json_object_get_double(parsed)};
+    const char *text = json_object_get_userdata(parsed);
+    const size_t size = text ? strspn(text, "-0123456789") : 0;
+    if (size && strcmp(text + size, LONG_INTEGER_MARK) == 0)
+        result.digits = arena_copy(owner, text, size);
+    return result;
+}
 
 static json convert_container(arena *owner, struct json_object *parsed, json_type type) {
     const size_t count = type == JSON_ARRAY ? json_object_array_length(parsed)
@@ -33,7 +61,7 @@ static json convert_container(arena *owner, struct json_object *parsed, json_typ
     }
     json_object_object_foreach(parsed, key, member) {
         result.items[result.count] = convert(owner, member);
-        result.items[result.count++].key = slice_of(arena_string(owner, key));
+        result.items[result.count++].key = convert_key(owner, key);
     }
     return result;
 }
@@ -43,11 +71,9 @@ static json convert(arena *owner, struct json_object *parsed) {
     case json_type_boolean:
         return (json){.type = JSON_BOOL, .boolean = json_object_get_boolean(parsed)};
     case json_type_int:
-        if (json_object_get_uint64(parsed) <= INT64_MAX)
-            return (json){.type = JSON_INTEGER, .integer = json_object_get_int64(parsed)};
-        return (json){.type = JSON_REAL, .real = json_object_get_double(parsed)};
+        return (json){.type = JSON_INTEGER, .integer = json_object_get_int64(parsed)};
     case json_type_double:
-        return (json){.type = JSON_REAL, .real = json_object_get_double(parsed)};
+        return convert_real(owner, parsed);
     case json_type_string: {
         const size_t size = (size_t)json_object_get_string_len(parsed);
         const char *copy = arena_copy(owner, json_object_get_string(parsed), size);
@@ -62,9 +88,8 @@ static json convert(arena *owner, struct json_object *parsed) {
     }
 }
 
-static stoker_status parse(arena *owner, slice text, const json **value, stoker_error *error) {
-    if (slice_starts_with(text, SLICE("\xef\xbb\xbf")))
-        text = slice_range(text, 3, text.size);
+static stoker_status parse_marked(arena *owner, slice text, const json **value,
+                                  stoker_error *error) {
     if (text.size >= INT_MAX)
         return FAIL(error, STOKER_INVALID, "%zu bytes of JSON are too many", text.size);
     struct json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH + 1);
@@ -95,6 +120,72 @@ static stoker_status parse(arena *owner, slice text, const json **value, stoker_
         return FAIL_MEMORY(error);
     *value = root;
     return STOKER_OK;
+}
+
+static bool is_long_integer(slice number) {
+    const bool is_negative = number.data[0] == '-';
+    const slice digits = slice_range(number, is_negative, number.size);
+    const slice largest = is_negative ? SLICE("9223372036854775808") : SLICE("9223372036854775807");
+    for (size_t i = 0; i < digits.size; i++)
+        if (!isdigit((unsigned char)digits.data[i]))
+            return false;
+    return digits.size > largest.size ||
+           (digits.size == largest.size && slice_compare(digits, largest) > 0);
+}
+
+/* The end of the string or number that starts at `at`, or else of that one byte. */
+static size_t token_end(slice text, size_t at) {
+    if (text.data[at] == '"') {
+        for (at++; at < text.size && text.data[at] != '"'; at++)
+            at += text.data[at] == '\\';
+        return MIN(at + 1, text.size);
+    }
+    size_t end = at;
+    while (end < text.size && text.data[end] && strchr("0123456789+-.eE", text.data[end]))
+        end++;
+    return MAX(end, at + 1);
+}
+
+/* Leaves `marked` empty if the text needs no marks. */
+static void mark(slice text, buffer *marked) {
+    size_t copied = 0;
+    slice string = {0};
+    for (size_t at = 0, end; at < text.size; at = end) {
+        end = token_end(text, at);
+        if (text.data[at] == '"') {
+            string = slice_range(text, at, end);
+        } else if (is_long_integer(slice_range(text, at, end))) {
+            buffer_append_slice(marked, slice_range(text, copied, end));
+            buffer_append_string(marked, LONG_INTEGER_MARK);
+            copied = end;
+            string = (slice){0};
+        }
+        for (; text.data[at] == ':' && string.size; string = slice_range(string, 1, string.size)) {
+            const size_t offset = (size_t)(string.data - text.data);
+            if (slice_starts_with(string, SLICE("\\u0000"))) {
+                buffer_append_slice(marked, slice_range(text, copied, offset));
+                buffer_append_string(marked, KEY_NUL);
+                copied = offset + strlen("\\u0000");
+            } else if (string.data[0] == '\\' && string.size > 1) {
+                string = slice_range(string, 1, string.size);
+            }
+        }
+    }
+    if (copied)
+        buffer_append_slice(marked, slice_range(text, copied, text.size));
+}
+
+static stoker_status parse(arena *owner, slice text, const json **value, stoker_error *error) {
+    if (slice_starts_with(text, SLICE("\xef\xbb\xbf")))
+        text = slice_range(text, 3, text.size);
+    buffer marked = {0};
+    mark(text, &marked);
+    const stoker_status status =
+        marked.failed
+            ? FAIL_MEMORY(error)
+            : parse_marked(owner, marked.size ? buffer_slice(&marked) : text, value, error);
+    buffer_free(&marked);
+    return status;
 }
 
 /* Each value but the outermost follows a comma or a bracket. An empty container counts twice. */

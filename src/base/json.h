@@ -24,7 +24,10 @@ typedef struct json {
     union {
         bool boolean;
         int64_t integer;
-        double real;
+        struct {
+            double real;
+            const char *digits; /* of an integer beyond int64_t, which is written back whole */
+        };
         slice string;
         struct {
             struct json *items;
@@ -33,7 +36,7 @@ typedef struct json {
     };
 } json;
 
-/* Accepts a leading byte order mark. An integer beyond int64_t becomes a real. */
+/* Accepts a leading byte order mark. An integer beyond int64_t becomes a real with `digits`. */
 stoker_status json_parse(arena *owner, slice text, const json **value, stoker_error *error);
 /* The message starts with the path. */
 stoker_status json_parse_file(arena *owner, const char *path, const json **value,

@@ -92,7 +92,10 @@ static void write_value(buffer *out, const json *value, const json_style *style,
         buffer_printf(out, "%" PRId64, value->integer);
         break;
     case JSON_REAL:
-        json_write_real(out, value->real);
+        if (value->digits)
+            buffer_append_string(out, value->digits);
+        else
+            json_write_real(out, value->real);
         break;
     case JSON_STRING:
         json_write_string(out, value->string, style->ascii);
