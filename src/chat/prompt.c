@@ -258,6 +258,8 @@ static stoker_status build_chat(const dialect *form, const tokenizer *vocabulary
     const stoker_status status = render_repairing(form, &talk, observer, &shown, error);
     self->text = shown.output;
     TRY(status);
+    if (!self->text.untrusted.count && !continued && slice_trim(last->content).size)
+        return FAIL(error, STOKER_INVALID, "the chat template shows none of the messages");
     size_t points[COUNT_OF(self->branch_points)] = {shown.first_question};
     for (size_t i = 0; i < LAST_QUESTIONS; i++)
         points[1 + i] =

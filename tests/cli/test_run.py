@@ -81,6 +81,12 @@ def test_options_reach_the_template_and_the_sampler(stoker, model, run, tmp_path
     assert run(*wild, "-s", 1)[0] == run(*wild, "-s", 1)[0] != run(*wild, "-s", 2)[0]
 
 
+def test_a_template_that_drops_the_question_is_refused(stoker, model, tmp_path):
+    (tmp_path / "page").write_text("<!doctype html><title>Not found</title>")
+    arguments = ("-m", model, *ON_CPU, "-p", "Hi", "--chat-template-file", tmp_path / "page")
+    assert "shows none of the messages" in refusal(stoker, "run", *arguments, status=1)
+
+
 def test_requantizing_is_reported(run, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     output, errors = run("-p", "Hi", "--requantize", "Q8_0")
