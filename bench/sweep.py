@@ -44,7 +44,9 @@ def main() -> None:
     for name in names:
         shape, recipe, layers = MODELS[name]
         with tempfile.TemporaryDirectory() as folder:
-            path = write_shape_model(Path(folder) / "model.gguf", cut(SHAPES[shape], layers), recipe)
+            path = write_shape_model(
+                Path(folder) / "model.gguf", cut(SHAPES[shape], layers), recipe
+            )
             result = compare(argument_parser().parse_args([str(path), *passed]))
         cells = [name]
         for test in result["tests"]:
