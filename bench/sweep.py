@@ -7,7 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from compare import argument_parser, compare
-from shape_model import TYPES, cut, write_shape_model
+from gguf_writer import TYPES
+from shape_model import cut, write_shape_model
 from shapes import SHAPES
 
 # A shape, its recipe, and enough layers to hold each kind that it has.
