@@ -43,9 +43,11 @@ def check_program(prefix, model, scratch):
 def check_example(prefix, model, scratch):
     described = next(prefix.rglob("stoker.pc"))
     moved = "--define-variable=prefix=" + str(prefix).replace(" ", "\\ ")
-    flags = run("pkg-config", moved, "--cflags", "--libs", described)
     source = prefix / "share/doc/stoker/examples/chat.c"
-    run("sh", "-c", f'cc -Wall -Werror "$0" {flags.strip()} -o chat', source, cwd=scratch)
+    # pkg-config escapes its output for a shell, byte by byte.
+    script = """flags=$(PKG_CONFIG_PATH=$1 pkg-config "$2" --cflags --libs stoker) &&
+        eval 'cc -Wall -Werror "$0" -o chat' "$flags" """
+    run("sh", "-c", script, source, described.parent, moved, cwd=scratch)
     variables = {"LD_LIBRARY_PATH": str(described.parent.parent)}
     assert run(scratch / "chat", model, "Hi", "More", env=variables) == "Hello.\nThat is all.\n"
 
